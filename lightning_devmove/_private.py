@@ -1,0 +1,267 @@
+"""Every use of a private name of torch, torchmetrics or Lightning.
+
+Nothing here imports Lightning: its objects are passed in, from either of its two packages.
+tests/test_private_contracts.py checks what each function assumes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from .patches import Patches
+
+# torch
+
+
+def is_plain_host_tensor(tensor: Tensor) -> bool:
+    """Dense, outside autograd, and with no lazy conjugation, wrapper or other hidden meaning."""
+    if type(tensor) is not Tensor or tensor.requires_grad:
+        return False
+    return torch._C._dispatch_keys(tensor).raw_repr() in _plain_dispatch_keys()
+
+
+@functools.cache
+def _plain_dispatch_keys() -> tuple[int, ...]:
+    keys = []
+    for is_inference in (False, True):
+        with torch.inference_mode(is_inference):
+            keys.append(torch._C._dispatch_keys(torch.empty(0, device="cpu")).raw_repr())
+    return tuple(keys)
+
+
+def clone_all(byte_tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Copies with storage of their own, made by one kernel on CUDA."""
+    return torch._foreach_add(list(byte_tensors), 0)
+
+
+def version_of(tensor: Tensor) -> object:
+    """A value that changes with each in-place edit. An inference tensor's equals no other."""
+    return object() if tensor.is_inference() else tensor._version
+
+
+def is_pytree_node(cls: type) -> bool:
+    return cls in _pytree.SUPPORTED_NODES
+
+
+def pytree_children(node: Any) -> list[Any]:
+    return list(_pytree.SUPPORTED_NODES[type(node)].flatten_fn(node)[0])
+
+
+def pytree_rebuild(node: Any, children: list[Any]) -> Any:
+    definition = _pytree.SUPPORTED_NODES[type(node)]
+    return definition.unflatten_fn(children, definition.flatten_fn(node)[1])
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+# torchmetrics
+
+
+def never_sync(metric: Any) -> None:
+    metric._to_sync = metric.sync_on_compute = metric.dist_sync_on_step = False
+
+
+def set_merged_states(metric: Any, by_rank: Sequence[dict[str, Any]]) -> None:
+    """Combine the ranks' states as the metric's own sync would, without its collective calls."""
+    for name, reduction in metric._reductions.items():
+        states = [rank[name] for rank in by_rank]
+        if isinstance(states[0], list):
+            joined: Any = [item for state in states for item in state]
+        elif getattr(reduction, "__name__", "") == "dim_zero_cat":
+            joined = torch.cat([torch.atleast_1d(state) for state in states])
+        else:
+            joined = torch.stack(states) if reduction is None else reduction(torch.stack(states))
+        setattr(metric, name, joined)
+
+
+# Lightning
+
+_NEEDED = (
+    "_active_loop",
+    "_run_stage",
+    "_data_connector._datahook_selector.get_instance",
+    "_logger_connector._callback_metrics",
+    "_logger_connector._logged_metrics",
+    "_logger_connector._progress_bar_metrics",
+    "_logger_connector.should_update_logs",
+    "_logger_connector.log_metrics",
+    "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
+    "fit_loop._should_accumulate",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop.val_loop._data_source.is_defined",
+    "fit_loop.epoch_loop.batch_progress.current.ready",
+    "lightning_module._call_batch_hook",
+    "lightning_module._current_fx_name",
+    "lightning_module._apply_batch_transfer_handler",
+    "predict_loop._data_fetcher",
+    "strategy._forward_redirection",
+    "validate_loop._data_fetcher",
+    "validate_loop._logged_outputs",
+    "validate_loop._max_batches",
+    "validate_loop._print_results",
+)
+
+
+def check_lightning(trainer: Any) -> None:
+    for name in _NEEDED:
+        try:
+            attrgetter(name)(trainer)
+        except AttributeError as error:
+            raise RuntimeError(
+                f"lightning_devmove needs `Trainer.{name}`, which this version of Lightning lacks. "
+                "Upgrade lightning_devmove, or install a Lightning that its README lists as tested."
+            ) from error
+
+
+class Prepared:
+    """A batch that has been through `on_before_batch_transfer`, and must not go through again."""
+
+
+class SkipsPreparedBatches:
+    def _on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
+        if isinstance(batch, Prepared):
+            return batch
+        return super()._on_before_batch_transfer(batch, dataloader_idx)  # type: ignore[misc]
+
+
+def call_batch_hook(module: Any, name: str, *args: Any) -> Any:
+    """Call the DataModule's hook or the module's, whichever Lightning would."""
+    return module._call_batch_hook(name, *args)
+
+
+def silence_hook_warning(trainer: Any, patches: Patches, is_ours: Callable[[str], bool]) -> None:
+    """Lightning warns of hooks in a module when there is a DataModule, though the hooks be ours."""
+    selector = trainer._data_connector._datahook_selector
+    without_module = type(selector)(None, selector.datamodule)
+    with_module = selector.get_instance
+
+    @functools.cache
+    def get_instance(name: str) -> Any:
+        if not is_ours(name):
+            return with_module(name)
+        chosen = without_module.get_instance(name)
+        return selector.model if chosen is None else chosen
+
+    patches.set(selector, "get_instance", get_instance)
+
+
+def wrap_redirection(strategy: Any, patches: Patches, wrap: Callable[[Any], Any]) -> None:
+    """Wrap `(wrapper, module, step_name, *args)`, which runs a step through DDP or FSDP."""
+    patches.set(strategy, "_forward_redirection", wrap(strategy._forward_redirection))
+
+
+def wrap_run(trainer: Any, patches: Patches, wrap: Callable[[Any], Any]) -> None:
+    """Wrap what runs the loops. Unlike `on_exception`, it is also there in spawned processes."""
+    patches.set(trainer, "_run_stage", wrap(trainer._run_stage))
+
+
+def has_validation_data(trainer: Any) -> bool:
+    return trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined()
+
+
+def is_called_by_a_loop(module: Any) -> bool:
+    """Within `strategy.batch_to_device`: whether a loop called it, and not the user."""
+    return module._current_fx_name == "batch_to_device"
+
+
+def active_fetcher(trainer: Any) -> Any:
+    return trainer._active_loop._data_fetcher
+
+
+def is_sequential(combined_loader: Any) -> bool:
+    return combined_loader._mode == "sequential"
+
+
+def is_cycling(combined_loader: Any) -> bool:
+    return combined_loader._mode == "max_size_cycle"
+
+
+def loader_states(combined_loader: Any) -> list[Any]:
+    return combined_loader._state_dicts()
+
+
+def load_loader_states(combined_loader: Any, states: list[Any]) -> None:
+    combined_loader._load_state_dicts(states)
+
+
+def override_loader_states(trainer: Any, patches: Patches, states: Callable[[], Any]) -> None:
+    """Write `states()` into checkpoints in place of the training loaders' own, unless None."""
+    original = trainer.fit_loop.on_save_checkpoint
+
+    def on_save_checkpoint() -> dict[str, Any]:
+        saved = original()
+        if (ours := states()) is not None:
+            saved["combined_loader"] = ours
+        return saved
+
+    patches.set(trainer.fit_loop, "on_save_checkpoint", on_save_checkpoint)
+
+
+def next_train_batch_index(trainer: Any) -> int:
+    return trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+def is_accumulating(trainer: Any) -> bool:
+    """Whether the current training batch is followed by no optimizer step."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def never_skip_evaluation(trainer: Any, patches: Patches) -> None:
+    """Lightning skips every hook on a rank without batches, and the others would wait for it."""
+
+    def patch(loop: Any, limits: str) -> None:
+        original = loop.setup_data
+
+        def setup_data() -> None:
+            original()
+            if getattr(loop, limits) and not any(getattr(loop, limits)):
+                getattr(loop, limits)[0] = 1  # only a limit: the loader is still empty
+
+        patches.set(loop, "setup_data", setup_data)
+
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        patch(loop, "_max_batches")
+    patch(trainer.predict_loop, "max_batches")
+
+
+def is_logging_step(trainer: Any) -> bool:
+    return trainer._logger_connector.should_update_logs or bool(trainer.fast_dev_run)
+
+
+def callback_metrics(trainer: Any) -> dict[str, Any]:
+    """The dict itself. The public property first recomputes all that `self.log` holds."""
+    return trainer._logger_connector._callback_metrics
+
+
+def progress_bar_metrics(trainer: Any) -> dict[str, Any]:
+    return trainer._logger_connector._progress_bar_metrics
+
+
+def log_to_loggers(trainer: Any, metrics: dict[str, Any], *, epoch_ended: bool = False) -> None:
+    connector = trainer._logger_connector
+    connector._logged_metrics.update(metrics)
+    step = trainer.fit_loop.epoch_loop._batches_that_stepped - epoch_ended
+    connector.log_metrics({**metrics, "epoch": trainer.current_epoch}, step=step)
+
+
+def add_evaluation_results(trainer: Any, metrics: dict[str, Any]) -> None:
+    """From an epoch-end hook: have the loop log, print and return `metrics`."""
+    trainer._logger_connector._logged_metrics.update(metrics)
+    for results in trainer._active_loop._logged_outputs:
+        results.update(metrics)
+
+
+def wrap_result_printing(trainer: Any, patches: Patches, wrap: Callable[[Any], Any]) -> None:
+    """Wrap `(results_by_loader, stage)`, which prints the table after validate and test."""
+    for loop in (trainer.validate_loop, trainer.test_loop):
+        patches.set(loop, "_print_results", wrap(loop._print_results))

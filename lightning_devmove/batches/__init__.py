@@ -1,0 +1,1 @@
+"""Walking, casting and moving nested batches. Nothing here knows of Lightning."""

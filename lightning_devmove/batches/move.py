@@ -1,0 +1,111 @@
+"""The functions that move a batch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .devices import CPU, Device, resolve_device
+from .paths import Paths, parse_all
+from .policy import OnOverflow, Policy, floating_dtype
+from .transfer import Sent, Transfer
+from .walk import Batch, apply_to_sample, walk
+
+_PLAIN = Policy()
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def move_to_device(
+    batch: Batch,
+    device: Device,
+    *,
+    dtype: torch.dtype | str | None = None,
+    keep_on_host: Paths = (),
+    keep_dtype: Paths = (),
+    on_overflow: OnOverflow = "error",
+) -> Batch:
+    """Move every tensor of a nested batch, and return the same structure.
+
+    Args:
+        batch: Any nesting of containers. It is not changed.
+        device: A `torch.device`, a string, a CUDA index, or -1 for the CPU.
+        dtype: What float32 tensors are cast to.
+        keep_on_host: Paths that are not moved.
+        keep_dtype: Paths that are never narrowed.
+        on_overflow: What to do with a finite value that float16 cannot hold.
+    """
+    if dtype is None and not keep_on_host and not keep_dtype and on_overflow == "error":
+        policy = _PLAIN
+    else:
+        policy = make_policy(dtype, keep_on_host, keep_dtype, on_overflow)
+    return send(batch, resolve_device(device), policy)[0]
+
+
+def move_to_cuda(batch: Batch, device: Device | None = None) -> Batch:
+    """Move a nested batch to the given CUDA device, or to the current one."""
+    target = resolve_device("cuda" if device is None else device)
+    if target.type != "cuda":
+        raise ValueError(f"move_to_cuda needs a CUDA device. Found {device!r}.")
+    return send(batch, target, _PLAIN)[0]
+
+
+def move_to_cpu(batch: Batch) -> Batch:
+    """Move a nested batch to the host, ready to be read. Half precision becomes float32."""
+    return apply_to_sample(_widen_half, send(batch, CPU, _PLAIN)[0])
+
+
+def send(
+    batch: Any,
+    device: torch.device,
+    policy: Policy,
+    extras: Sequence[Tensor] = (),
+    ahead: bool = False,
+) -> Sent:
+    """Move `batch` and `extras`, skipping the pipeline where all is on the CPU and stays so."""
+    if not policy.casts and (device is CPU or device.type == "cpu"):
+        try:
+            return walk(batch, _already_on_host, None, _give_up), extras, 0
+        except _NotPlain:
+            pass
+    return Transfer(device, policy, ahead).run(batch, extras)
+
+
+def make_policy(
+    dtype: torch.dtype | str | None, keep_on_host: Paths, keep_dtype: Paths, on_overflow: OnOverflow
+) -> Policy:
+    return _cached_policy(dtype, _hashable(keep_on_host), _hashable(keep_dtype), on_overflow)
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_policy(
+    dtype: torch.dtype | str | None, keep_on_host: Paths, keep_dtype: Paths, on_overflow: OnOverflow
+) -> Policy:
+    paths = parse_all(keep_on_host), parse_all(keep_dtype)
+    return Policy(floating_dtype(dtype), None, *paths, on_overflow)
+
+
+def _hashable(paths: Any) -> Any:
+    if isinstance(paths, str):
+        return paths
+    return tuple([tuple(path) if type(path) is list else path for path in paths])
+
+
+def _already_on_host(tensor: Tensor) -> Tensor:
+    if tensor.is_cpu:
+        return tensor
+    raise _NotPlain
+
+
+def _give_up(*_: Any) -> None:
+    raise _NotPlain
+
+
+def _widen_half(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

@@ -1,0 +1,46 @@
+"""Finite values that float16 cannot hold."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+LARGEST = torch.finfo(torch.float16).max
+_ROUNDS_TO_INFINITY = 65520.0
+
+
+def overflowing_value(tensor: Tensor) -> float | None:
+    """A finite value of `tensor` that would become infinite in float16, if there is one."""
+    if tensor.is_meta:
+        return None
+    values = _stored_values(tensor.detach() if tensor.requires_grad else tensor)
+    if values.numel() == 0:
+        return None
+    low, high = torch.aminmax(values)
+    if low.item() > -_ROUNDS_TO_INFINITY and high.item() < _ROUNDS_TO_INFINITY:
+        return None
+    # NaN and true infinities also end up here, and are not overflows.
+    worst = values.nan_to_num(0.0, 0.0, 0.0).abs_().max().item()
+    return worst if worst >= _ROUNDS_TO_INFINITY else None
+
+
+def saturate(tensor: Tensor) -> Tensor:
+    """Clamp finite values to float16's range. Infinities, as in attention masks, stay."""
+    if tensor.layout is torch.strided and not tensor.is_nested:
+        return torch.where(tensor.isinf(), tensor, tensor.clamp(-LARGEST, LARGEST))
+    clamped = (tensor.coalesce() if tensor.is_sparse else tensor).clone()
+    values = _stored_values(clamped)
+    values.copy_(saturate(values))
+    return clamped
+
+
+def _stored_values(tensor: Tensor) -> Tensor:
+    if tensor.is_sparse:
+        return tensor.coalesce().values()
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        return tensor.values()
+    if tensor.itemsize == 1:  # float8 has no comparisons of its own
+        return tensor.float()
+    if not tensor.is_contiguous():  # aminmax would copy a permuted tensor before reading it
+        return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return tensor

@@ -1,0 +1,163 @@
+"""Paths into a batch: parsing, looking one up, and matching many while walking."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+Parts = tuple[Any, ...]
+Path = str | int | Parts
+Paths = str | Iterable[Path]
+
+ABSENT: Any = object()
+_MOST_CACHED_KEYS = 4096
+
+
+class Key(NamedTuple):
+    """A child that answers to several names, the first of which is shown in messages.
+
+    A `transparent` child is only where its parent stores things, such as a UserDict's `data`,
+    so a path may leave it out.
+    """
+
+    names: Parts
+    transparent: bool = False
+
+
+class Exactly(str):
+    """A part of a pattern that is never a wildcard."""
+
+
+def parse(path: Path) -> Parts:
+    if isinstance(path, str):
+        parts: Parts = tuple(path.split("."))
+    elif isinstance(path, int):
+        parts = (path,)
+    elif isinstance(path, (tuple, list)):
+        parts = tuple(path)
+    else:
+        raise TypeError(f"A path must be a string or a tuple of parts. Found {path!r}.")
+    if not parts or (isinstance(path, str) and "" in parts):
+        raise ValueError(f"A path must look like 'targets.0.boxes'. Found {path!r}.")
+    return parts
+
+
+def parse_all(paths: Paths) -> tuple[Parts, ...]:
+    return (parse(paths),) if isinstance(paths, str) else tuple(map(parse, paths))
+
+
+def literal(parts: Parts) -> Parts:
+    return tuple(Exactly(part) if part in ("*", "**") else part for part in parts)
+
+
+def show(parts: Parts) -> str:
+    if any("." in str(part) for part in parts):
+        return repr(parts)
+    return repr(".".join(map(str, parts))) if parts else "the top of the batch"
+
+
+def nearest(wanted: Parts, found: Iterable[Parts]) -> str:
+    """A sentence that lists the paths in `found` most like `wanted`."""
+    by_text = {".".join(map(str, parts)): parts for parts in found}
+    best = difflib.get_close_matches(".".join(map(str, wanted)), by_text, n=5, cutoff=0)
+    if not best:
+        return "The batch holds no tensors."
+    return f"Nearest paths: {', '.join(show(by_text[text]) for text in best)}."
+
+
+def lookup(batch: Any, parts: Parts) -> Any:
+    """The value at a path without wildcards, or `ABSENT`."""
+    for part in parts:
+        batch = batch[part] if type(batch) is dict and part in batch else _child(batch, part)
+        if batch is ABSENT:
+            break
+    return batch
+
+
+def _child(node: Any, part: Any) -> Any:
+    if node is None or isinstance(node, (Tensor, str, bytes)):
+        return ABSENT
+    text = str(part)
+    if isinstance(node, Mapping):
+        if type(node) is dict and not text.isdecimal() and isinstance(part, str):
+            return ABSENT
+        for key in list(node.keys()):  # some mappings raise when asked for a key of another type
+            if key == part or str(key) == text:
+                return node[key]
+    elif isinstance(node, Sequence) and text.isdecimal():
+        return node[int(text)] if int(text) < len(node) else ABSENT
+    value = getattr(node, text, ABSENT)
+    return ABSENT if callable(value) else value
+
+
+class Place(dict[Any, "Place"]):
+    """How far a set of tagged patterns has matched. `place[key]` is the place of a child.
+
+    This is an automaton built on demand, so that matching costs one dictionary look-up a node
+    however many patterns there are. `tags` holds the tags of the patterns that select this place.
+    """
+
+    __slots__ = ("_known", "_named", "_pending", "_wild", "tags")
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+    def __init__(self, pending: frozenset[tuple[Any, Parts]], known: dict[Any, Place]) -> None:
+        self._known = known
+        self._pending = pending
+        self._named: dict[str, list[tuple[Any, Parts]]] = {}
+        self._wild: list[tuple[Any, Parts]] = []
+        tags = set()
+        for tag, rest in pending:
+            while rest and _is_wildcard(rest[0], "**"):
+                self._wild.append((tag, rest))
+                rest = rest[1:]
+            if not rest:
+                tags.add(tag)
+                self._wild.append((tag, ()))
+            elif _is_wildcard(rest[0], "*"):
+                self._wild.append((tag, rest[1:]))
+            else:
+                self._named.setdefault(str(rest[0]), []).append((tag, rest[1:]))
+        self.tags = frozenset(tags)
+
+    @classmethod
+    def root(cls, patterns: Iterable[tuple[Any, Parts]]) -> Place:
+        return cls(frozenset(patterns), {})
+
+    def __missing__(self, key: Any) -> Place:
+        names, transparent = key if type(key) is Key else ((key,), False)
+        pending = list(self._pending if transparent else self._wild)
+        for name in names:
+            pending += self._named.get(name if isinstance(name, str) else str(name), ())
+        state = frozenset(pending)
+        if state not in self._known:
+            self._known[state] = Place(state, self._known)
+        child = self._known[state]
+        if len(self) < _MOST_CACHED_KEYS:  # batches keyed by sample ids must not grow the cache
+            self[key] = child
+        return child
+
+
+class Trail:
+    """A `Place` that also remembers the way to it. Slower, so kept for messages."""
+
+    __slots__ = ("parts", "place")
+
+    def __init__(self, place: Place | None = None, parts: Parts = ()) -> None:
+        self.place = Place.root(()) if place is None else place
+        self.parts = parts
+
+    def __getitem__(self, key: Any) -> Trail:
+        names, transparent = key if type(key) is Key else ((key,), False)
+        return Trail(self.place[key], self.parts if transparent else (*self.parts, names[0]))
+
+    @property
+    def tags(self) -> frozenset[Any]:
+        return self.place.tags
+
+
+def _is_wildcard(part: Any, wildcard: str) -> bool:
+    return type(part) is str and part == wildcard

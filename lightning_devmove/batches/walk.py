@@ -1,0 +1,191 @@
+"""The one walk over a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from .containers import Container, container_of
+from .paths import Parts, Place, Trail, show
+
+Batch = TypeVar("Batch")
+
+MAX_DEPTH = 100
+_ATOMS = frozenset(
+    {str, bytes, int, float, bool, complex, type(None), range, np.ndarray, *np.sctypeDict.values()}
+)
+_ROWS = frozenset({list, tuple})
+_SCAN_FROM = 4
+
+# Called with an object that has `.to`, its Container, its place and its depth.
+OnMover = Callable[[Any, Container, Any, int], Any]
+
+
+class _TooDeep(Exception):
+    def __init__(self) -> None:
+        self.stack: list[tuple[int, Any]] = []
+
+
+def apply_to_sample(fn: Callable[[Tensor], Any], batch: Batch) -> Batch:
+    """Call `fn` once on each distinct tensor of `batch` and return the same structure.
+
+    Containers that hold tensors are new objects of the same type, with the same attributes.
+    Everything else is shared with `batch`, which is not changed.
+    """
+    return walk(batch, fn)
+
+
+def walk(
+    batch: Any, fn: Callable[..., Any], place: Any = None, on_mover: OnMover | None = None
+) -> Any:
+    """Rebuild `batch` around `fn(tensor)`, or around `fn(tensor, place)` if given a place."""
+    try:
+        kind = type(batch)
+        if kind is dict or kind is tuple or kind is list:
+            return _plain(batch, fn, place, on_mover, {}, 1)
+        return _other(batch, fn, place, on_mover, {}, 1)
+    except _TooDeep:
+        raise _explain_depth(batch) from None
+
+
+def enter(
+    node: Any,
+    container: Container,
+    fn: Callable[..., Any],
+    place: Any,
+    on_mover: OnMover | None,
+    done: dict[Any, Any],
+    depth: int,
+) -> Any:
+    """Walk the children of `node`. An object with `.to` always comes back as a copy."""
+    opened, children = container.open(node)
+    done[id(children)] = children  # some containers make children on demand: pin their ids
+    places = None if place is None else [place[key] for key in container.keys(opened)]
+    try:
+        walked = _plain(children, fn, places, on_mover, done, depth)
+    except _TooDeep as error:
+        error.stack[-1] = (id(node), place)
+        raise
+    if walked is children and not container.has_to:
+        return node
+    return container.rebuild(opened, walked, reuse=opened is not node)
+
+
+def tensors_in(batch: Any, place: Place | None = None) -> list[tuple[Tensor, Trail]]:
+    found: list[tuple[Tensor, Trail]] = []
+
+    def note(tensor: Tensor, trail: Trail) -> Tensor:
+        found.append((tensor, trail))
+        return tensor
+
+    walk(batch, note, Trail(place))
+    return found
+
+
+def paths_in(batch: Any) -> list[Parts]:
+    return [trail.parts for _, trail in tensors_in(batch)]
+
+
+def _plain(
+    node: Any,
+    fn: Callable[..., Any],
+    place: Any,
+    on_mover: OnMover | None,
+    done: dict[Any, Any],
+    depth: int,
+) -> Any:
+    """Walk a dict, list or tuple. It comes back as it is if it holds no tensor."""
+    is_dict = type(node) is dict
+    rebuilt = None
+    try:
+        if depth > MAX_DEPTH:
+            raise _TooDeep
+        for key, value in node.items() if is_dict else enumerate(node):
+            kind = type(value)
+            if kind is Tensor:
+                if place is not None:
+                    new = fn(value, place[key])
+                elif (identity := id(value)) in done:
+                    new = done[identity]
+                else:
+                    new = done[identity] = fn(value)
+            elif kind in _ATOMS or (kind in _ROWS and len(value) >= _SCAN_FROM and _inert(value)):
+                continue
+            else:
+                below = None if place is None else place[key]
+                seen = id(value) if place is None else (id(value), below)
+                if seen in done:
+                    new = done[seen]
+                else:
+                    step = _plain if kind is dict or kind in _ROWS else _other
+                    new = done[seen] = step(value, fn, below, on_mover, done, depth + 1)
+                if new is value and (kind is dict or kind in _ROWS or not _is_tensor(kind)):
+                    continue
+            if rebuilt is None:
+                rebuilt = node.copy() if is_dict else list(node)
+            rebuilt[key] = new
+    except _TooDeep as error:
+        error.stack.append((id(node), place))
+        raise
+    if rebuilt is None:
+        return node
+    return tuple(rebuilt) if type(node) is tuple else rebuilt
+
+
+def _other(
+    node: Any,
+    fn: Callable[..., Any],
+    place: Any,
+    on_mover: OnMover | None,
+    done: dict[Any, Any],
+    depth: int,
+) -> Any:
+    if _is_tensor(type(node)):
+        return fn(node) if place is None else fn(node, place)
+    container = container_of(type(node))
+    if container is None:
+        return node
+    if container.has_to and on_mover is not None:
+        return on_mover(node, container, place, depth)
+    return enter(node, container, fn, place, on_mover, done, depth)
+
+
+def _is_tensor(kind: type) -> bool:
+    return issubclass(kind, Tensor)
+
+
+def _inert(rows: Any) -> bool:
+    """Whether a list is plainly free of tensors, found without a Python step for each item."""
+    if type(rows[0]) not in _ROWS:
+        return _ATOMS.issuperset(map(type, rows))
+    if not _ROWS.issuperset(map(type, rows)):
+        return False
+    if _ATOMS.issuperset(map(type, chain.from_iterable(rows))):
+        return True
+    return _ROWS.issuperset(map(type, chain.from_iterable(rows))) and _ATOMS.issuperset(
+        map(type, chain.from_iterable(chain.from_iterable(rows)))
+    )
+
+
+def _explain_depth(batch: Any) -> ValueError:
+    """Walk again, this time keeping track of the way, to say where the trouble is."""
+    stack = []
+    try:
+        _plain([batch], lambda tensor, _: tensor, [Trail()], None, {}, 0)
+    except _TooDeep as error:
+        stack = [entry for entry in reversed(error.stack) if isinstance(entry[1], Trail)]
+    first_seen: dict[int, Trail] = {}
+    for identity, trail in stack:
+        if first_seen.setdefault(identity, trail) is not trail:
+            return ValueError(
+                f"A batch must not contain itself. The container at {show(trail.parts)} is the "
+                f"one at {show(first_seen[identity].parts)}."
+            )
+    start = show(stack[-1][1].parts[:5]) if stack else show(())
+    return ValueError(
+        f"A batch may nest at most {MAX_DEPTH} containers deep. Found deeper ones below {start}."
+    )

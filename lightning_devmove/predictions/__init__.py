@@ -1,0 +1,1 @@
+"""Collecting predictions in memory or in Parquet files."""

@@ -1,0 +1,1 @@
+"""Labels, losses and scores of tasks. Nothing here knows of Lightning."""

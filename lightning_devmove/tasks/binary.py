@@ -1,0 +1,64 @@
+"""Yes-or-no tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from .shipped import Constant
+from .task import ElementwiseTask, Pick
+
+
+class BinaryTask(ElementwiseTask):
+    """Logits and labels of one shape. Labels are 0 or 1, or probabilities in between.
+
+    Args:
+        pos_weight: As in `torch.nn.BCEWithLogitsLoss`: a number, or one for each column.
+        **kwargs: See `Task`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        pos_weight: float | Sequence[float] | Tensor | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(name, **kwargs)
+        self.pos_weight = None if pos_weight is None else Constant(pos_weight)
+        if self.pos_weight is None:
+            return
+        if self.loss is not None:
+            raise self.error("pos_weight belongs to the built-in loss. Pass it or loss=, not both.")
+        values = self.pos_weight.host
+        if not (values.isfinite() & (values >= 0)).all():
+            raise self.error(f"pos_weight must be finite and not negative. Found {pos_weight}.")
+
+    def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
+        return binary_cross_entropy_with_logits(output, label, reduction="none")
+
+    def probabilities(self, output: Tensor) -> Tensor:
+        return output.sigmoid()
+
+    def predictions(self, probabilities: Tensor) -> Tensor:
+        return (probabilities > 0.5).long()
+
+    def check_labels(self, labels: np.ndarray) -> None:
+        low, high = labels.min(), labels.max()
+        if low < 0 or high > 1:
+            raise self._not_a_label(low if low < 0 else high, "0 or 1 (or a probability)")
+
+    def _losses(self, output: Tensor, label: Tensor, pick: Pick) -> Tensor:
+        if self.pos_weight is None:
+            return super()._losses(output, label, pick)
+        weight = self.pos_weight.like(output)
+        weight = weight.reshape(()) if weight.numel() == 1 else pick(weight)
+        return binary_cross_entropy_with_logits(output, label, reduction="none", pos_weight=weight)
+
+    def _for_metrics(self, probabilities: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
+        return probabilities, (label > 0.5).to(torch.long)

@@ -1,0 +1,203 @@
+"""The base of all tasks."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+
+from ..batches.paths import Parts, parse
+
+Shape = tuple[int, ...]
+RowMarker = Callable[[Any], Any]
+# Maps a tensor that broadcasts to the label onto the labelled entries.
+Pick = Callable[[Tensor], Tensor]
+
+
+class Task:
+    """One thing to learn: where its label is, which output answers it, and how it is scored.
+
+    Subclasses override `default_loss`, and where needed `probabilities`, `predictions`,
+    `check_labels` and `align`.
+
+    Args:
+        name: Any string. It names the task in logs and results.
+        label: The label's path in the batch. Defaults to the name, taken literally.
+        output: The output's key in what `forward` returns. Defaults to the name.
+        columns: One task for each entry of the label's last dimension, named `<name>/<column>`.
+        weight: The task's factor in the loss: a number, or one for each column.
+        ignore_index: A value that marks a missing label, as NaN always does.
+        loss: `loss(output, label)` for `n` labelled entries, returning `n` losses.
+        metrics: torchmetrics metrics by name. They are copied, never updated.
+        sample_weight: The path of weights, one for each row or each label.
+        average_over: Whether the summed loss is divided by "labels" or by active "rows".
+        slices: Functions by name that mark rows of a host batch, to be scored apart.
+        where: A function that marks the only rows of a host batch on which the task is active.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        label: str | int | tuple[str | int, ...] | None = None,
+        output: str | int | None = None,
+        columns: Sequence[str] | None = None,
+        weight: float | Sequence[float] = 1.0,
+        ignore_index: float | None = -100,
+        loss: nn.Module | Callable[[Tensor, Tensor], Tensor] | None = None,
+        metrics: Mapping[str, Metric] | None = None,
+        sample_weight: str | int | tuple[str | int, ...] | None = None,
+        average_over: Literal["labels", "rows"] = "labels",
+        slices: Mapping[str, RowMarker] | None = None,
+        where: RowMarker | None = None,
+    ) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"A task's name must be a string. Found {name!r}.")
+        self.name = name
+        self.label: Parts = (name,) if label is None else parse(label)
+        self.output = name if output is None else output
+        self.columns = None if columns is None else self._checked_columns(columns)
+        self.names = (name,) if self.columns is None else tuple(f"{name}/{c}" for c in self.columns)
+        self.weight = weight
+        self.ignore_index = ignore_index
+        self.loss = loss
+        self.metrics = self._checked_metrics({} if metrics is None else metrics)
+        self.sample_weight = None if sample_weight is None else parse(sample_weight)
+        self.average_over = average_over
+        self.slices = dict(slices or {})
+        self.where = where
+        if average_over not in ("labels", "rows"):
+            raise self.error(f"average_over must be 'labels' or 'rows'. Found {average_over!r}.")
+        if loss is not None and (isinstance(loss, type) or not callable(loss)):
+            raise self.error(f"loss must be a function or a loss object. Found {loss!r}.")
+        if clash := self.slices.keys() & set(self.columns or ()):
+            raise self.error(f"slices and columns need different names. Found {sorted(clash)}.")
+
+    def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
+        """The `[n]` losses of `n` labelled entries. `output` is float32 or wider."""
+        raise self.error("it has no loss. Pass loss=, or override default_loss.")
+
+    def probabilities(self, output: Tensor) -> Tensor:
+        """What metrics and collected predictions see in place of the raw output."""
+        return output
+
+    def predictions(self, probabilities: Tensor) -> Tensor:
+        return probabilities
+
+    def check_labels(self, labels: np.ndarray) -> None:
+        """Raise `self.error(...)` for a bad value. `labels` holds at least one, none missing."""
+
+    def align(self, output: Tensor, shape: Shape | None) -> Tensor | None:
+        """`output` with `shape`, that of the labels, leading; None if it does not fit.
+
+        `shape` is None in predict, where there are no labels.
+        """
+        return output if shape is None or output.shape[: len(shape)] == shape else None
+
+    @property
+    def weight(self) -> float | Sequence[float]:
+        """It may be set during training, between optimizer steps."""
+        return self._weight
+
+    @weight.setter
+    def weight(self, weight: float | Sequence[float]) -> None:
+        values = np.asarray(weight, dtype=np.float64)
+        if values.shape not in ((), (len(self.names),)):
+            raise self.error(
+                f"weight must be one number, or one for each of its {len(self.names)} columns. "
+                f"Found shape {list(values.shape)}."
+            )
+        if not np.isfinite(values).all():
+            raise self.error(f"weight must be finite. Found {weight!r}.")
+        self._weight = tuple(values.tolist()) if values.ndim else float(values)
+
+    def error(self, message: str) -> ValueError:
+        return ValueError(f"Task {self.name!r}: {message}")
+
+    def __repr__(self) -> str:
+        columns = "" if self.columns is None else f", columns={len(self.columns)}"
+        return f"{type(self).__name__}({self.name!r}{columns})"
+
+    # The rest is what the built-in kinds share with the gathering code.
+
+    def _losses(self, output: Tensor, label: Tensor, pick: Pick) -> Tensor:
+        """The unreduced losses, before sample weights."""
+        if self.loss is None:
+            return self.default_loss(output, label)
+        if isinstance(self.loss, nn.Module):
+            self._place_loss(self.loss, output)
+        return self.loss(output, label)
+
+    def _label_for_loss(self, label: Tensor, output: Tensor) -> Tensor:
+        return label
+
+    def _for_metrics(self, probabilities: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
+        return probabilities, label
+
+    def _expected_output(self, shape: Shape) -> str:
+        return f"a shape that starts with {list(shape)}"
+
+    def _not_a_label(self, value: Any, requirement: str) -> ValueError:
+        return self.error(
+            f"a label must be {requirement}, or missing (NaN or ignore_index="
+            f"{self.ignore_index}). Found {value:g}."
+            + (f" If that means missing, pass ignore_index={value:g}." * math.isfinite(value))
+        )
+
+    def _place_loss(self, loss: nn.Module, output: Tensor) -> None:
+        """A task is no submodule, so a loss's class weights do not follow the model unaided."""
+        wanted = output.device, output.dtype
+        if any(b.is_floating_point() and (b.device, b.dtype) != wanted for b in loss.buffers()):
+            with torch.inference_mode(False):
+                for module in loss.modules():
+                    for name, buffer in list(module.named_buffers(recurse=False)):
+                        if buffer.is_floating_point():
+                            setattr(module, name, buffer.to(*wanted))
+
+    def _checked_columns(self, columns: Sequence[str]) -> tuple[str, ...]:
+        if isinstance(columns, (str, int, set)) or len(columns) == 0:
+            raise self.error(f"columns must be a list of names. Found {columns!r}.")
+        names = tuple(map(str, columns))
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise self.error(f"column names must be unique. Found duplicate {repeated[0]!r}.")
+        return names
+
+    def _checked_metrics(self, metrics: Any) -> dict[str, Metric]:
+        if not isinstance(metrics, (Mapping, MetricCollection)):
+            raise self.error(f"metrics must be a dict of metrics by name. Found {metrics!r}.")
+        for name, metric in metrics.items():
+            if name == "loss":
+                raise self.error("no metric may be named 'loss': that key holds the task's loss.")
+            if not isinstance(metric, Metric):
+                raise self.error(
+                    f"metric {name!r} must be an instance of torchmetrics.Metric. Found {metric!r}."
+                )
+        return dict(metrics.items())
+
+
+def same_bar_trailing_one(first: Shape, second: Shape) -> bool:
+    return first == second or first == (*second, 1) or (*first, 1) == second
+
+
+class ElementwiseTask(Task):
+    """A task with one output value for each label."""
+
+    def align(self, output: Tensor, shape: Shape | None) -> Tensor | None:
+        if shape is None:
+            is_padded = self.columns is None and output.ndim > 1 and output.shape[-1] == 1
+            return output.squeeze(-1) if is_padded else output
+        if output.shape == shape:
+            return output
+        return output.reshape(shape) if same_bar_trailing_one(output.shape, shape) else None
+
+    def _label_for_loss(self, label: Tensor, output: Tensor) -> Tensor:
+        return label if label.dtype is output.dtype else label.to(dtype=output.dtype)
+
+    def _expected_output(self, shape: Shape) -> str:
+        return f"the label's shape, {list(shape)}, since nothing is broadcast"

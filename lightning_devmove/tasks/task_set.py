@@ -1,0 +1,81 @@
+"""A model's tasks, laid out so that every sum and count fits in one vector."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import accumulate, chain
+from typing import Any
+
+import numpy as np
+
+from ..batches.paths import Parts, literal, nearest, show
+from ..batches.walk import paths_in
+from .task import Task
+
+
+class TaskSet:
+    """A *slot* is a position in that vector: a task without columns, or one column."""
+
+    def __init__(self, tasks: Iterable[Task] | Task) -> None:
+        self.tasks = [tasks] if isinstance(tasks, Task) else list(tasks or ())
+        if not self.tasks:
+            raise ValueError("At least one task is needed. Found none.")
+        for task in self.tasks:
+            if not isinstance(task, Task):
+                raise TypeError(f"Tasks must be given as a list of Task objects. Found {task!r}.")
+        self.names = list(chain.from_iterable(task.names for task in self.tasks))
+        self.starts = [0, *accumulate(len(task.names) for task in self.tasks)]
+        every_name = self.names + [task.name for task in self.tasks if task.columns is not None]
+        if len(set(every_name)) < len(every_name):
+            repeated = Counter(every_name).most_common(1)[0][0]
+            raise ValueError(f"Task names must be unique. Found duplicate {repeated!r}.")
+        # By task number and label rank: whether float labels are soft, as an output has shown.
+        self.known_soft: dict[tuple[int, int], bool] = {}
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def slots(self, number: int) -> slice:
+        return slice(self.starts[number], self.starts[number + 1])
+
+    def weights(self) -> np.ndarray:
+        if len(self.tasks) == len(self.names) and all(t.columns is None for t in self.tasks):
+            return np.array([task.weight for task in self.tasks])
+        weights = np.empty(len(self.names))
+        for number, task in enumerate(self.tasks):
+            weights[self.slots(number)] = task.weight
+        return weights
+
+    def find(self, name: str) -> tuple[int, int | None]:
+        """The number of the task called `name`, and of the column if it names one."""
+        if name not in self._by_name:
+            known = [(known,) for known in self._by_name]
+            hint = nearest((name,), known).replace("paths", "names")
+            raise KeyError(f"There is no task named {name!r}. {hint}")
+        return self._by_name[name]
+
+    def exact_paths(self) -> tuple[Parts, ...]:
+        """The paths that no cast may narrow."""
+        paths = chain.from_iterable((task.label, task.sample_weight) for task in self.tasks)
+        return tuple(literal(parts) for parts in paths if parts is not None)
+
+    def no_label_error(self, batch: Any) -> ValueError:
+        wanted = ", ".join(f"{show(task.label)} (task {task.name!r})" for task in self.tasks[:5])
+        return ValueError(
+            f"The batch has no task's label. Looked for {wanted}{', ...' * (len(self.tasks) > 5)}. "
+            f"{nearest(self.tasks[0].label, paths_in(batch))} Set label= to the right path."
+        )
+
+    @cached_property
+    def has_markers(self) -> bool:
+        return any(task.slices or task.where for task in self.tasks)
+
+    @cached_property
+    def _by_name(self) -> dict[str, tuple[int, int | None]]:
+        by_name: dict[str, tuple[int, int | None]] = {}
+        for number, task in enumerate(self.tasks):
+            by_name.update({name: (number, column) for column, name in enumerate(task.names)})
+            by_name[task.name] = (number, None)
+        return by_name

@@ -1,0 +1,30 @@
+"""Reading the rows' ids from a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..batches.paths import ABSENT, Parts, lookup, nearest, show
+from ..batches.walk import paths_in
+
+
+def read_uids(batch: Any, path: Parts, rows: int) -> list[Any]:
+    uids = lookup(batch, path)
+    if uids is ABSENT:
+        parent = lookup(batch, path[:-1])
+        siblings = [(*path[:-1], key) for key in getattr(parent, "keys", tuple)()]
+        raise ValueError(
+            f"The batch has no uid at {show(path)}. {nearest(path, siblings or paths_in(batch))}"
+        )
+    if isinstance(uids, (Tensor, np.ndarray)):
+        uids = (uids[:, 0] if uids.shape[1:] == (1,) else uids).tolist()
+    if isinstance(uids, str) or not isinstance(uids, Sequence) or len(uids) != rows:
+        found = f"{len(uids)} ids" if isinstance(uids, (list, tuple)) else repr(uids)
+        raise ValueError(
+            f"The uid at {show(path)} must hold one id for each of the {rows} rows. Found {found}."
+        )
+    return list(uids)

@@ -1,0 +1,51 @@
+"""The callback that moves and casts the batches of any module."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..batches.move import make_policy
+from ..batches.policy import OnOverflow
+from .namespaces import Callback
+from .pipeline import Pipeline, Settings
+
+PathList = str | Sequence[str | int | tuple[str | int, ...]]
+
+
+class BatchTransfer(Callback):
+    """Move and cast every batch as `move_to_device` does, in all four loops.
+
+    Args:
+        dtype: What float32 tensors are cast to. A `*-true` precision casts without it.
+        keep_on_host: Paths that are not moved.
+        keep_dtype: Paths that are never narrowed. Name the labels here.
+        on_overflow: What to do with a finite value that float16 cannot hold.
+        prefetch: How many batches to copy ahead, on a side stream.
+    """
+
+    def __init__(
+        self,
+        dtype: torch.dtype | str | None = None,
+        keep_on_host: PathList = (),
+        keep_dtype: PathList = (),
+        on_overflow: OnOverflow = "error",
+        prefetch: int = 0,
+    ) -> None:
+        if not isinstance(prefetch, int) or prefetch < 0:
+            raise ValueError(f"prefetch must be a whole number from 0 up. Found {prefetch!r}.")
+        policy = make_policy(dtype, keep_on_host, keep_dtype, on_overflow)
+        self._settings = Settings(policy, prefetch)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        count = sum(isinstance(callback, BatchTransfer) for callback in trainer.callbacks)
+        if count > 1:
+            raise ValueError(
+                f"A Trainer takes one BatchTransfer. Found {count}: merge their paths."
+            )
+        Pipeline.of(trainer).from_callback = self._settings
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        Pipeline.finish(trainer)

@@ -1,0 +1,75 @@
+"""Heads without labels: keeping DDP from waiting for them, and the optimizer from moving them."""
+
+from __future__ import annotations
+
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .ranks import Ranks
+
+
+class _Reach(torch.autograd.Function):
+    """Passes a loss through, and makes backward visit parameters without giving them gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.count = len(parameters)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return (gradients[0], *[None] * ctx.count)
+
+
+class IdleHeads:
+    def __init__(self, module: nn.Module, ranks: Ranks) -> None:
+        self._module, self._ranks = module, ranks
+        self._watched: tuple[list[nn.Parameter], np.ndarray, list[Any]] | None = None
+        self._stand_in: nn.Parameter | None = None
+
+    def reach_all(self, loss: Tensor) -> Tensor:
+        """DDP waits until backward has visited every parameter."""
+        return _Reach.apply(loss, *self._trainable())
+
+    def watch_backward(self) -> None:
+        parameters = self._trainable()
+        is_used = np.array([parameter.grad is not None for parameter in parameters], dtype=np.int32)
+
+        def note(position: int, gradient: Tensor | None) -> None:
+            is_used[position] |= gradient is not None
+
+        unused = np.flatnonzero(is_used == 0).tolist()
+        hooks = [parameters[position].register_hook(partial(note, position)) for position in unused]
+        self._watched = parameters, is_used, hooks
+
+    def drop_unused_gradients(self) -> None:
+        """DDP fills in zeros, for which an optimizer would still apply decay and momentum."""
+        if self._watched is None:
+            return
+        (parameters, is_used, hooks), self._watched = self._watched, None
+        for hook in hooks:
+            hook.remove()
+        for position in np.flatnonzero(self._ranks.sum(is_used) == 0).tolist():
+            parameters[position].grad = None
+
+    def add_stand_in(self, optimizer: Any) -> None:
+        """GradScaler fails on a step with no gradient at all, so show it one for a moment."""
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        if all(parameter.grad is None for parameter in parameters):
+            self._stand_in = min(parameters, key=torch.numel)
+            self._stand_in.grad = torch.zeros_like(self._stand_in)
+
+    def remove_stand_in(self) -> None:
+        if self._stand_in is not None:
+            self._stand_in.grad, self._stand_in = None, None
+
+    @cached_property
+    def _parameters(self) -> list[nn.Parameter]:
+        return list(self._module.parameters())
+
+    def _trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self._parameters if parameter.requires_grad]

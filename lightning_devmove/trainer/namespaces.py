@@ -1,0 +1,43 @@
+"""Serving `pytorch_lightning` as well as `lightning.pytorch`, without importing it."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import lightning.pytorch as pl
+
+_LIGHTNING_PACKAGES = ("lightning.", "pytorch_lightning.")
+
+
+def adopt_twin_base(cls: type, module_name: str, class_name: str) -> None:
+    """Make `cls` inherit from the other package's class too, if the user has imported that."""
+    twin = getattr(sys.modules.get(module_name), class_name, None)
+    if twin is not None and not issubclass(cls, twin):
+        cls.__bases__ = (*cls.__bases__, twin)
+
+
+class Callback(pl.Callback):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        adopt_twin_base(Callback, "pytorch_lightning", "Callback")
+        return super().__new__(cls)
+
+
+def is_lightning_class(cls: type) -> bool:
+    return cls.__module__.startswith(_LIGHTNING_PACKAGES)
+
+
+def is_a(instance: Any, *class_names: str) -> bool:
+    """`isinstance` for Lightning's classes of these names, from either package."""
+    return any(c.__name__ in class_names and is_lightning_class(c) for c in type(instance).__mro__)
+
+
+def is_users(name: str, instance: Any) -> bool:
+    """Whether anyone but Lightning and this package defines the method `name`."""
+    if instance is None:
+        return False
+    ours = __name__.partition(".")[0] + "."
+    return name in vars(instance) or any(
+        name in vars(cls) and not cls.__module__.startswith((*_LIGHTNING_PACKAGES, ours))
+        for cls in type(instance).__mro__
+    )

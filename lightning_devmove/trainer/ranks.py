@@ -1,0 +1,77 @@
+"""Talking to the other processes on the host, so that the device is never waited for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from .. import _private
+from ..patches import Patches
+
+_ERROR_KEY = "lightning_devmove/error"
+
+
+class Ranks:
+    def __init__(self, trainer: Any, patches: Patches) -> None:
+        self.count, self.own = trainer.world_size, trainer.global_rank
+        if self.count > 1:
+            self._group = dist.new_group(backend="gloo")
+            self._error_key = f"{_ERROR_KEY}/{self._group.group_name}"
+            patches.on_undo(self._close)
+            _private.wrap_run(trainer, patches, self._sharing_errors)
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        if self.count == 1:
+            return values
+        total = torch.from_numpy(values.copy())
+        dist.all_reduce(total, group=self._group)
+        return total.numpy()
+
+    def gather(self, value: Any) -> list[Any] | None:
+        """Every rank's value on rank 0, and None on the others."""
+        if self.count == 1:
+            return [value]
+        values = [None] * self.count if self.own == 0 else None
+        with torch.inference_mode(False):  # gloo's threads write to the buffers, outside that mode
+            dist.gather_object(value, values, dst=0, group=self._group)
+        return values
+
+    def from_first(self, make: Callable[[], Any]) -> Any:
+        """The result of `make`, run on rank 0 alone, on every rank."""
+        box = [make() if self.own == 0 else None]
+        if self.count > 1:
+            with torch.inference_mode(False):
+                dist.broadcast_object_list(box, src=0, group=self._group)
+        return box[0]
+
+    def _close(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group(self._group)
+        del self._group
+
+    def _sharing_errors(self, run: Callable[[], Any]) -> Callable[[], Any]:
+        """A rank that loses its peer sees only a closed socket. Tell it what went wrong there."""
+
+        def run_and_share() -> Any:
+            try:
+                return run()
+            except Exception as error:
+                if first := self._first_error(error):
+                    raise RuntimeError(first) from error
+                raise
+
+        return run_and_share
+
+    def _first_error(self, error: Exception) -> str | None:
+        """Another rank's earlier error, if `error` may be no more than its echo."""
+        own = f"Rank {self.own} failed with {type(error).__name__}: {error}"
+        with contextlib.suppress(RuntimeError):  # the store's host may be the one that is gone
+            first = _private.default_store().compare_set(self._error_key, "", own).decode()
+            if first != own and isinstance(error, RuntimeError):
+                return first
+        return None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import Any
 
 import lightning.pytorch as pl
 
 _LIGHTNING_PACKAGES = ("lightning.", "pytorch_lightning.")
+_NOT_USERS = (*_LIGHTNING_PACKAGES, "lightning_devmove.")
 
 
 def adopt_twin_base(cls: type, module_name: str, class_name: str) -> None:
@@ -36,8 +38,13 @@ def is_users(name: str, instance: Any) -> bool:
     """Whether anyone but Lightning and this package defines the method `name`."""
     if instance is None:
         return False
-    ours = __name__.partition(".")[0] + "."
-    return name in vars(instance) or any(
-        name in vars(cls) and not cls.__module__.startswith((*_LIGHTNING_PACKAGES, ours))
-        for cls in type(instance).__mro__
-    )
+    owners = [cls for cls in type(instance).__mro__ if name in vars(cls)]
+    if name in vars(instance):
+        owners.append(inspect.unwrap(vars(instance)[name]))  # torch.compile wraps the steps
+    return not all(str(getattr(o, "__module__", "")).startswith(_NOT_USERS) for o in owners)
+
+
+def stock_method(name: str, instance: Any) -> Any:
+    """The function behind a method, were it not overridden by the user."""
+    stock = (cls for cls in type(instance).__mro__ if cls.__module__.startswith(_NOT_USERS))
+    return next(vars(cls)[name] for cls in stock if name in vars(cls))

@@ -22,7 +22,7 @@ from ..batches.walk import walk
 from ..patches import Patches
 from .first_batches import FirstBatches, stage_of
 from .lookahead import Item, LookAhead
-from .namespaces import is_users
+from .namespaces import is_users, stock_method
 from .path_watch import PathWatch
 from .sealing import seal_arguments
 
@@ -300,10 +300,16 @@ class Pipeline:
 
 def _probe(plugin: Any) -> tuple[torch.dtype | None, bool]:
     """The dtype that a precision plugin gives to float32 inputs, and whether it casts at all."""
+    convert = stock_method("convert_input", plugin)
     single, double = (
-        plugin.convert_input(torch.zeros(1, dtype=dtype, device="cpu")).dtype
+        convert(plugin, torch.zeros(1, dtype=dtype, device="cpu")).dtype
         for dtype in (torch.float32, torch.float64)
     )
+    if single is double and is_users("convert_input", plugin):
+        raise ValueError(
+            f"Labels cannot be kept from {type(plugin).__name__}'s cast, since it overrides "
+            "convert_input. Move that code to on_before_batch_transfer."
+        )
     return None if single is torch.float32 else single, single is double
 
 

@@ -35,8 +35,9 @@ class Report:
         # By stage: the board of all loaders, then with several loaders, each one's.
         self._boards: dict[str, dict[str, Scoreboard]] = {}
         self._step_sums: Tensor | None = None
-        self._factors: Shipped | None = None
         self._dtype = torch.float32
+        if any(parameter.dtype is torch.float64 for parameter in self._module.parameters()):
+            self._dtype = torch.float64
         self._published: dict[str, Scores] = {}
         _private.wrap_result_printing(trainer, patches, self._compactly)
 
@@ -60,7 +61,7 @@ class Report:
         if stage == "train" and measurement.sums is not None:
             sums = measurement.sums.detach()
             self._step_sums = sums if self._step_sums is None else self._step_sums + sums
-            self._factors, self._dtype = measurement.survey.factors, measurement.dtype
+            self._dtype = measurement.dtype
 
     def end_step(self, window: Window) -> None:
         """Publish the loss of an optimizer step. Only a logging step waits for the device."""
@@ -113,9 +114,9 @@ class Report:
         factors = loss_factors(self._state.tasks, totals, window.scale)
         if len(factors) == 1:
             return (sums * (factors.item() / window.scale)).squeeze()
-        if self._factors is None or not np.array_equal(self._factors.host, factors):
-            self._factors = Shipped(factors)
-        return (sums.dot(self._factors.on(sums.device)) / window.scale).to(self._dtype)
+        if window.factors is None or not np.array_equal(window.factors.host, factors):
+            window.factors = Shipped(factors)
+        return (sums.dot(window.factors.on(sums.device)) / window.scale).to(self._dtype)
 
     def _scores(self, boards: Mapping[str, Scoreboard]) -> dict[str, Scores]:
         if self._ranks.count == 1:

@@ -29,9 +29,11 @@ _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 class TaskRun(MixinCallback):
-    """Attributes:
-    item: The batch in hand, or the latest one.
-    measurement: What its step gathered, until the next batch.
+    """Surveys each batch, weights its losses by its whole step, and reports the scores.
+
+    Attributes:
+        item: The batch in hand, or the latest one.
+        measurement: What its step gathered, until the next batch.
     """
 
     def join(self, pipeline: Pipeline) -> None:
@@ -90,16 +92,15 @@ class TaskRun(MixinCallback):
             window = Window(items, accumulation, self.ranks)
             for member in items:
                 member.window = window
+            if accumulation > 1 and self.ranks.count == 1:
+                self._send_factors_along(item, window.local_totals(), window.scale)
         self._window = item.window
-        assert self._window is not None
         if accumulation > 1 and item.staged is None and item.survey.was_overwritten(item.batch):
             raise RuntimeError(
                 "With accumulate_grad_batches > 1, a step's batches are fetched ahead to count "
                 "their labels, so the loader must yield new tensors each time. Found a batch "
                 "that was overwritten while it waited: clone it in the loader."
             )
-        if self._window.scale != 1 and (totals := self._window.expected_totals()) is not None:
-            self._send_factors_along(item, totals, self._window.scale)
 
     def arrived(self, item: Item, batch: Any) -> None:
         self.item = Item(None, item.index, item.loader, item.survey)
@@ -132,7 +133,9 @@ class TaskRun(MixinCallback):
             loss = step_loss(measurement, survey.counts, 1.0, state.combine)
         else:
             totals = window.totals_with(self.item.index, survey)
+            survey.factors = window.factors or survey.factors
             loss = step_loss(measurement, totals, window.scale, state.combine)
+            window.factors = survey.factors
         if loss is None:
             # Not through the outputs: a zero gradient would still make the optimizer step.
             device = self._trainer.strategy.root_device
@@ -201,7 +204,8 @@ class TaskRun(MixinCallback):
 
 def _refuse_unsupported(trainer: Any, module: Any) -> None:
     strategy, reason = trainer.strategy, None
-    if any("dataloader_iter" in inspect.signature(getattr(module, s)).parameters for s in _STEPS):
+    steps = filter(None, (getattr(module, name) for name in _STEPS))
+    if any("dataloader_iter" in inspect.signature(step).parameters for step in steps):
         reason = "a step that takes dataloader_iter fetches batches whose labels we cannot count"
     elif strategy.handles_gradient_accumulation:
         reason = f"{type(strategy).__name__} accumulates and scales gradients in its own way"

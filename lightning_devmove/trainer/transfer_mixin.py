@@ -25,7 +25,7 @@ class MixinCallback(Callback):
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self._until_setup = Patches()
+        self._patches = Patches()
 
     def attach(self, trainer: Any) -> None:
         _private.check_lightning(trainer)
@@ -38,17 +38,17 @@ class MixinCallback(Callback):
         trainer.callbacks = [self, *others]
         has_no_validation = trainer.state.fn == "fit" and not _private.has_validation_data(trainer)
         if has_no_validation and not is_users("validation_step", self.module):
-            # Lightning would warn of a step without a loader, though the user wrote neither.
-            self._until_setup.set(self.module, "validation_step", None)
+            # Our default step would make Lightning warn of, and the Tuner ask for, a loader.
+            self._patches.set(self.module, "validation_step", None)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._until_setup.undo()
         if pl_module is not self.module:  # it is only a part of the module being run
             self._leave(trainer)
             return
         pipeline = Pipeline.of(trainer)
         pipeline.from_mixin = vars(pl_module).setdefault("_devmove_settings", Settings())
         pipeline.patches.set(pl_module, "_devmove_pipeline", pipeline)
+        pipeline.patches.on_undo(self._patches.undo)
         self.join(pipeline)
 
     def join(self, pipeline: Pipeline) -> None:
@@ -62,7 +62,7 @@ class MixinCallback(Callback):
         self._leave(trainer)
 
     def _leave(self, trainer: Any) -> None:
-        self._until_setup.undo()
+        self._patches.undo()
         trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
 
 
@@ -120,6 +120,8 @@ class TransferMixin(_private.SkipsPreparedBatches, _Module):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         state.pop("_devmove_pipeline", None)
+        if state.get("validation_step", True) is None:
+            del state["validation_step"]
         return state
 
     def _devmove_callback(self) -> MixinCallback:

@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..tasks.shipped import Shipped
 from ..tasks.survey import Survey
 from .lookahead import Item
 from .ranks import Ranks
 
 
 class Window:
-    """Attributes:
-    scale: Undoes DDP's mean over ranks and Lightning's division by `accumulate_grad_batches`,
-        which it also applies to a short last window.
-    totals: Each slot's count over the step, once the first batch's losses have been gathered.
+    """The ranks' counts are added when the first batch's losses are due.
+
+    Attributes:
+        scale: Undoes DDP's mean over ranks and Lightning's division by `accumulate_grad_batches`,
+            which it also applies to a short last window.
+        totals: Each slot's count over the step.
+        factors: What the slots' sums were last multiplied by, kept to spare a copy.
     """
 
     def __init__(self, items: list[Item], accumulation: int, ranks: Ranks) -> None:
         self.scale = float(accumulation * ranks.count)
         self.totals: np.ndarray | None = None
+        self.factors: Shipped | None = None
         self._ranks = ranks
         self._counts = {item.index: item.survey.counts for item in items if item.survey is not None}
         self._later = items[1:]
-
-    def expected_totals(self) -> np.ndarray | None:
-        """The totals, if they can be told before the step without asking the other ranks."""
-        if self.totals is None and self._ranks.count == 1:
-            return self._local_totals()
-        return self.totals
 
     def totals_with(self, index: int, survey: Survey) -> np.ndarray:
         """The totals, given what the batch at `index` holds now that its losses are due."""
@@ -39,7 +38,7 @@ class Window:
                     self._counts[item.index] = item.survey.counts
             self._later = []
             self._counts[index] = survey.counts
-            self.totals = self._ranks.sum(self._local_totals())
+            self.totals = self._ranks.sum(self.local_totals())
         elif (counted := self._counts[index]) is not survey.counts:
             changed = np.flatnonzero(~np.isclose(survey.counts, counted, rtol=1e-12, atol=0))
             if changed.size:
@@ -53,6 +52,6 @@ class Window:
                 )
         return self.totals
 
-    def _local_totals(self) -> np.ndarray:
+    def local_totals(self) -> np.ndarray:
         first, *others = self._counts.values()
         return sum(others, first)

@@ -1,0 +1,175 @@
+"""Each check runs in a process of its own, since the device cannot be unregistered."""
+
+import lightning as L
+import pytest
+import torch
+from torch.utils.data import default_collate
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lightning_devmove import BatchTransfer, BinaryTask, MultiTaskMixin, move_to_cpu, move_to_device
+
+from . import simulated_device as sim
+from .helpers import make_trainer
+from .models import Net, assert_same_weights, chunks, loader, make_rows, train_plainly, weights_of
+from .processes import run_ranks
+from .tensor_kinds import DTYPES, random_tensor
+
+
+def on_the_device(check, *args):
+    sim.register()
+    return check(*args)
+
+
+def run(check, *args):
+    return run_ranks(1, on_the_device, check, *args)[0]
+
+
+class Steps(L.Callback):
+    """Records the device's events from the end of one training batch to the end of the next."""
+
+    def __init__(self):
+        self.events, self.ids = [], []
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        self.events.append(sim.events.copy())
+        self.ids.append(batch["id"].tolist() if batch["id"].is_cpu else None)
+        self.weights = weights_of(module)
+        sim.events.clear()
+
+
+def fit(model, data, *callbacks, ckpt_path=None, **options):
+    steps = Steps()
+    trainer = make_trainer(callbacks=[*callbacks, steps], **sim.trainer_options(), **options)
+    trainer.fit(model, data, ckpt_path=ckpt_path)
+    return steps, trainer
+
+
+def move_every_dtype():
+    from transformers import BatchEncoding
+
+    tensors = [random_tensor(dtype, shape) for dtype in DTYPES for shape in ([], [3], [2, 5], [2, 5])]
+    batch = {"small": tensors, "text": BatchEncoding({"ids": torch.ones(3)}), "large": torch.rand(99_000)}
+    moved = move_to_device(batch, "sim", dtype=torch.half)
+    assert (sim.events["copies"], sim.events["syncs"]) == (2, 0)
+    expected = [t.half() if t.dtype is torch.float32 else t for t in tensors]
+    torch.testing.assert_close([t.cpu() for t in moved["small"]], expected, rtol=0, atol=0)
+    assert torch.equal(move_to_cpu(moved)["large"], batch["large"].half().float())
+
+
+def test_small_tensors_share_one_copy_and_the_overflow_check_needs_no_sync():
+    run(move_every_dtype)
+
+
+def train(accumulation, prefetch):
+    rows = make_rows(48)
+    model = Net(skips_idle=True, with_metrics=True)
+    callback = BatchTransfer(keep_on_host=["id"], prefetch=prefetch)
+    steps, _ = fit(model, loader(rows, 4), callback, accumulate_grad_batches=accumulation)
+    assert_same_weights(steps.weights, train_plainly(chunks(rows, 4 * accumulation))[0])
+    assert steps.ids == chunks(list(range(1000, 1048)), 4)
+    return [(events["copies"], events["syncs"]) for events in steps.events]
+
+
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_training_takes_one_copy_and_no_sync_a_step_and_gives_the_cpus_weights(accumulation):
+    assert run(train, accumulation, 0)[1:] == [(1, 0)] * 11
+
+
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_prefetch_copies_ahead_and_changes_no_result(accumulation):
+    events = run(train, accumulation, 2)
+    assert not any(syncs for _, syncs in events[1:])
+    assert events[-1][0] == 0  # the last batch was already there
+
+
+def evaluate(prefetch):
+    model, rows = Net(with_metrics=True), make_rows(40)
+    options = sim.trainer_options() if prefetch else {}
+    trainer = make_trainer(callbacks=[BatchTransfer(prefetch=prefetch)], **options)
+    loaders = [loader(rows[:30], 4), loader(rows[10:], 7)]
+    return trainer.test(model, loaders, verbose=False), trainer.predict(Net(), loaders)
+
+
+def test_prefetch_in_test_and_predict():
+    torch.testing.assert_close(run(evaluate, 3), evaluate(0), equal_nan=True)
+
+
+def resume_with_prefetch():
+    rows, callback = make_rows(24), BatchTransfer(keep_on_host=["id"], prefetch=3)
+    saver = L.pytorch.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1)
+    data = StatefulDataLoader(rows, batch_size=4)
+    _, trainer = fit(Net(), data, callback, saver, max_steps=3, enable_checkpointing=True)
+    trainer.save_checkpoint("after.ckpt")
+    resumed = []
+    for path in ("step=2.ckpt", "after.ckpt"):
+        steps, _ = fit(Net(), StatefulDataLoader(rows, batch_size=4), callback, ckpt_path=path, max_steps=6, max_epochs=-1)
+        resumed.append([ids[0] for ids in steps.ids])
+    return resumed
+
+
+def test_prefetch_loses_no_batch_on_resume():
+    assert run(resume_with_prefetch) == [[1008, 1012, 1016, 1020], [1012, 1016, 1020]]
+
+
+def prefetch_past_a_bad_batch():
+    batches = [default_collate(rows) for rows in chunks(make_rows(20), 4)]
+    batches[3]["y"][0, 0] = 7
+    steps = Steps()
+    trainer = make_trainer(callbacks=[BatchTransfer(prefetch=3), steps], **sim.trainer_options())
+    with pytest.raises(ValueError, match=r"Task 'tox'.*Found 7"):
+        trainer.fit(Net(), torch.utils.data.DataLoader(batches, batch_size=None))
+    return len(steps.events)
+
+
+def test_with_prefetch_a_bad_batch_fails_in_its_turn():
+    assert run(prefetch_past_a_bad_batch) == 3
+
+
+class Mixup(Net):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        batch["logp"][0] = torch.nan
+        return batch
+
+
+def edit_on_the_device():
+    rows = make_rows(16)
+    steps, _ = fit(Mixup(), loader(rows, 4))
+    for row in rows[::4]:
+        row["logp"] = row["logp"] * torch.nan
+    assert_same_weights(steps.weights, train_plainly(chunks(rows, 4))[0])
+    trainer = make_trainer(**sim.trainer_options())
+    found = trainer.validate(Mixup(), loader(make_rows(16), 4), verbose=False)
+    assert found == [pytest.approx(make_trainer().validate(Net(), loader(rows, 4))[0], nan_ok=True)]
+
+
+def test_masks_follow_an_edit_on_the_device():
+    run(edit_on_the_device)
+
+
+class Wide(MultiTaskMixin, L.LightningModule):
+    def __init__(self, columns):
+        super().__init__()
+        self.head = torch.nn.Linear(2, columns)
+
+    def configure_tasks(self):
+        return [BinaryTask("y", columns=range(self.head.out_features))]
+
+    def forward(self, batch):
+        return self.head(batch["x"])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def operations_by_width():
+    counts = []
+    for columns in (3, 600):
+        label = torch.ones(columns).index_fill(0, torch.tensor(0), torch.nan)
+        rows = [{"id": 0, "x": torch.ones(2), "y": label}] * 12
+        counts.append(fit(Wide(columns), loader(rows, 4))[0].events[-1]["operations"])
+    return counts
+
+
+def test_operations_do_not_grow_with_the_columns():
+    narrow, wide = run(operations_by_width)
+    assert 0 < wide <= narrow

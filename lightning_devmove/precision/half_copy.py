@@ -1,0 +1,69 @@
+"""One tensor's half-precision copy, and the way back for what a step writes to it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _private
+from . import private_names
+
+
+class _CastWithSparseGradient(torch.autograd.Function):
+    """The backward of `Tensor.to` refuses the sparse gradient of an embedding."""
+
+    @staticmethod
+    def forward(ctx: Any, master: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.dtype = master.dtype
+        return master.to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0].to(ctx.dtype), None
+
+
+class HalfCopy:
+    """`tensor` is the copy. Autograd links it to `master`."""
+
+    __slots__ = ("_alias", "_dtype", "_version", "master", "tensor")
+
+    def __init__(self, master: Tensor, dtype: torch.dtype, has_sparse_gradient: bool) -> None:
+        cast: Any = _CastWithSparseGradient.apply if has_sparse_gradient else Tensor.to
+        copy: Tensor = cast(master, dtype)
+        self.master, self.tensor, self._dtype = master, copy, dtype
+        vars(copy).update(vars(master))
+        if copy.requires_grad:
+            # Or DDP could reduce nothing, and no half gradient be freed, until backward had ended.
+            private_names.run_backward_early(copy)
+        self._version = _private.version_of(copy)
+        self._alias = copy.detach() if type(copy) is Tensor and _is_dense(copy) else None
+        if self._alias is not None:
+            private_names.watch_for_writes(self._alias)
+
+    def keep_edits(self) -> None:
+        """Carry changes to the copy over to the master, without waiting for the device."""
+        if not self._may_have_changed():
+            return
+        master, copy = self.master, self.tensor
+        with torch.inference_mode(master.is_inference()), torch.no_grad():
+            if copy.shape != master.shape or not _is_dense(copy):
+                master.data = copy.to(master.dtype)
+                return
+            # Entries that the step left alone keep their low bits.
+            merged = torch.where(copy == master.to(self._dtype), master, copy)
+            if 0 in master.stride():  # an expanded tensor cannot be written to
+                master.data = merged
+            else:
+                master.copy_(merged)
+
+    def _may_have_changed(self) -> bool:
+        if self._alias is None:  # it has no plain storage to watch
+            return _private.version_of(self.tensor) != self._version
+        is_written = private_names.may_have_been_written(self._alias)
+        return is_written or not self._alias.is_set_to(self.tensor)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested

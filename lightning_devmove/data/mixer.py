@@ -1,6 +1,189 @@
 """One training stream from several loaders."""
 
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+from .cursor import Cursor
+from .lineup import Epoch, Lineup, check_loaders, own_share
+from .private_names import FitProgress, fit_progress
+from .schedule import Schedule, require_count, require_known
+
+STATE_VERSION = 1
+
 
 class TaskMixer:
+    """Takes each batch, unchanged, from one of several loaders.
+
+    The order of the loaders, the order of their rows and what their data sets draw at random all
+    follow from `seed` and the epoch. Under `torch.distributed`, each rank gets its own share of
+    every loader's rows, and all ranks take the loaders in the same order.
+
+    Args:
+        loaders: DataLoaders, or other iterables of batches, by name.
+        schedule: "proportional" interleaves all batches at random, "round_robin" takes the
+            loaders in turn, and "sequential" one after the other.
+        seed: It must be the same on all ranks.
+        weights: By name, each loader's share of the batches. Loaders are refilled as needed.
+        temperature: Shares in proportion to `length ** (1 / temperature)`, in place of weights.
+        batches_per_epoch: With weights or a temperature. By default, the sum of the lengths.
+        refill: Go through shorter loaders again, until each has given as much as the longest.
+        max_batches: The most that a loader gives in an epoch: one number for each, or by name.
+        already_sharded: The names of loaders that hold only this rank's rows. A loader with a
+            DistributedSampler need not be named.
+        num_replicas: The number of shares, if it is not the size of the default process group.
+        rank: This process's share, with `num_replicas`.
+    """
+
+    batch_sampler = None  # Lightning reads it of any evaluation loader that has a `sampler`
+
+    def __init__(
+        self,
+        loaders: Mapping[str, Iterable[Any]],
+        schedule: Literal["proportional", "round_robin", "sequential"] = "proportional",
+        seed: int = 0,
+        *,
+        weights: Mapping[str, float] | None = None,
+        temperature: float | None = None,
+        batches_per_epoch: int | None = None,
+        refill: bool = False,
+        max_batches: int | Mapping[str, int] | None = None,
+        already_sharded: Collection[str] = (),
+        num_replicas: int | None = None,
+        rank: int | None = None,
+    ) -> None:
+        check_loaders(loaders)
+        self._loaders = dict(loaders)
+        names = list(loaders)
+        self._schedule = Schedule.checked(
+            names, schedule, refill, weights, temperature, max_batches, batches_per_epoch
+        )
+        require_count("seed", seed, least=0)
+        self._seed = int(seed)
+        self._sharded = [already_sharded] if isinstance(already_sharded, str) else already_sharded
+        require_known("already_sharded", self._sharded, names)
+        self._given_share = num_replicas, rank
+        own_share(num_replicas, rank)
+        self._cursor = Cursor()
+        self._saved: dict[str, Any] = {}
+        self._lineup: Lineup | None = None
+        self._running: object | None = None
+
+    @property
+    def sampler(self) -> TaskMixer:
+        """Lightning looks here for `set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next iteration. Without it, each iteration is the next epoch."""
+        require_count("epoch", epoch, least=0)
+        self._cursor.ask(int(epoch))
+        self._running = None
+
+    def __len__(self) -> int:
+        return self._current_lineup().length
+
+    def __iter__(self) -> Iterator[Any]:
+        # All else waits for the first batch, since Lightning calls `set_epoch` after `iter`.
+        self._current_lineup().measure()
+        return self._batches()
+
+    def loader_name(self, batch_index: int) -> str:
+        """The loader of that batch of the current epoch."""
+        return list(self._loaders)[self._epoch().turns[batch_index]]
+
     def repeated_rows(self, batch_index: int) -> int:
-        raise NotImplementedError
+        """How many rows at the end of that batch only keep this rank in step, and must not count.
+
+        It may exceed the number of rows, which means all of them.
+        """
+        return self._epoch().repeats.get(batch_index, 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        cursor, lineup = self._cursor, self._current_lineup()
+        if cursor.is_loaded:
+            return self._saved
+        return {
+            "version": STATE_VERSION,
+            "setup": lineup.description,
+            "epoch": cursor.epoch,
+            "lap": cursor.lap,
+            "position": cursor.position,
+            "shift": cursor.shift,
+            "loaders": lineup.states() if cursor.position else {},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if version != STATE_VERSION or "setup" not in state:
+            found = sorted(state) if version is None and isinstance(state, Mapping) else version
+            raise ValueError(
+                f"TaskMixer needs the state of a TaskMixer, in format version {STATE_VERSION}. "
+                f"Found {found!r}."
+            )
+        self._saved, self._running = dict(state), None
+        place = {key: state[key] for key in ("epoch", "lap", "position", "shift")}
+        self._cursor = Cursor(**place, is_loaded=True, is_told_epochs=self._cursor.is_told_epochs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers and open iterators stay behind."""
+        return {**vars(self), "_lineup": None, "_running": None}
+
+    def __repr__(self) -> str:
+        return f"TaskMixer({list(self._loaders)}, schedule={self._schedule.kind!r})"
+
+    def _current_lineup(self) -> Lineup:
+        """Made late, since a mixer is often built before the process group is."""
+        share = own_share(*self._given_share)
+        if self._lineup is None or self._lineup.share != share:
+            self._lineup = Lineup(self._loaders, self._schedule, self._seed, self._sharded, share)
+        return self._lineup
+
+    def _epoch(self) -> Epoch:
+        return self._current_lineup().epoch(self._cursor.epoch)
+
+    def _batches(self) -> Iterator[Any]:
+        lineup = self._current_lineup()
+        fit = fit_progress(self)
+        # Elsewhere one rank may be iterating alone, and would wait for ever for the others.
+        if self._given_share[0] is None and (fit is not None or lineup.is_split_by_user()):
+            lineup.compare_with_other_ranks()
+        if (saved := self._begin(lineup, fit)) is None:
+            return
+        cursor = self._cursor
+        running = self._running = object()
+        turns = self._epoch().turns
+        streams = lineup.open(cursor.epoch, cursor.lap, cursor.position, saved)
+        used = lineup.used
+        for position in range(cursor.position, len(turns)):
+            if self._running is not running:
+                raise RuntimeError(
+                    "A TaskMixer serves one loop at a time. Found that it was restarted or given "
+                    "another epoch or state in mid-epoch: use one mixer for each loop."
+                )
+            turn = turns[position]
+            batch = next(streams[turn])
+            used[turn] += 1
+            cursor.position = position + 1
+            yield batch
+
+    def _begin(self, lineup: Lineup, fit: FitProgress | None) -> dict[int, Any] | None:
+        """Move the cursor to the first batch. Returns the loaders' states; None if none is due."""
+        asked = self._cursor.asked
+        if fit is not None and asked is not None:
+            if fit.unloaded_state is not None and not self._cursor.is_loaded:
+                self.load_state_dict(fit.unloaded_state)
+                self._cursor.ask(asked)
+            if fit.done >= fit.limit:  # with max_steps, Lightning re-enters an epoch that is over
+                return None
+        saved = self._saved if self._cursor.is_loaded else None
+        self._cursor.begin(lineup.length, fit)
+        if saved is None or not self._cursor.position:
+            return {}
+        if saved["setup"] != lineup.description:
+            raise ValueError(
+                "To resume in mid-epoch, a TaskMixer must be set up as it was when saved, "
+                f"{saved['setup']}. Found {lineup.description}."
+            )
+        return saved["loaders"] if saved["position"] == self._cursor.position else {}

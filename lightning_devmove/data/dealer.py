@@ -1,0 +1,102 @@
+"""Drawing a DataLoader's indices from its own samplers, and dealing them out to the ranks."""
+
+from __future__ import annotations
+
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import BatchSampler
+
+from ..patches import Patches
+from .randomness import seed_of, seeded
+from .repeats import WHOLE_BATCH, set_aside_repeats
+from .source import Share, Stint, announce_epoch, length_of, loader_error, samplers_of
+
+
+class Dealer:
+    """All ranks draw one order, and each takes its part.
+
+    With a plain batch size, they share the rows of what one process would take as a single large
+    batch. With a custom batch sampler, they take whole batches in turn.
+
+    Attributes:
+        units: The sampler of what is dealt out: rows or batches.
+        length: As in `Source`.
+        repeats: As in `Source`.
+    """
+
+    def __init__(
+        self, name: Any, loader: Any, cap: int | None, share: Share, is_split_by_user: bool
+    ) -> None:
+        self._name, self._loader, self._cap = name, loader, cap
+        self._samplers = samplers_of(loader)
+        self.is_split_by_user = is_split_by_user or any(map(_splits_by_rank, self._samplers))
+        self._rank, self._ranks = (0, 1) if self.is_split_by_user else share
+        batches = loader.batch_sampler
+        self._deals_rows = not self.is_split_by_user and _is_plain(batches, loader)
+        self.units = loader.sampler if batches is None else batches
+        self._group = self._ranks  # the units that one step takes on all ranks together
+        if self._deals_rows:
+            self.units, self._group = batches.sampler, batches.batch_size * self._ranks
+
+        count = length_of(self.units, name, cap)
+        self._unit_count = (cap or 0) * self._group if count is None else count
+        self.length, left_over = divmod(self._unit_count, self._group)
+        self.repeats = 0
+        if left_over and not (self._deals_rows and batches.drop_last):
+            self.length += 1
+            self.repeats = WHOLE_BATCH if left_over <= self._rank else 0
+        if self.is_split_by_user and count is not None:
+            patches = Patches()
+            self.repeats = set_aside_repeats(loader, patches)
+            patches.undo()
+
+    def draw(self, stint: Stint, number: int) -> list[Any]:
+        """This rank's indices for each batch that the stint takes from a pass."""
+        steps = min(self.length, stint.stop - number * self.length)
+        wanted = min(self._unit_count, steps * self._group)
+        checks_end = wanted == self._unit_count and self._cap is None
+        patches = Patches()
+        try:
+            with seeded(seed_of(stint.key, "pass", number), self._samplers):
+                for sampler in self._samplers:
+                    announce_epoch(sampler, stint.first_pass + number)
+                if self.is_split_by_user:
+                    set_aside_repeats(self._loader, patches)
+                drawn = islice(self.units, wanted + checks_end)
+                # Some batch samplers yield one list again and again, with new contents.
+                units = list(drawn if self._deals_rows else map(_kept, drawn))
+        finally:
+            patches.undo()
+        if len(units) != wanted:
+            raise loader_error(
+                self._name,
+                f"its sampler must yield as many items as its length says, {self._unit_count}. "
+                f"Found {len(units) if len(units) < wanted else 'more'}. If the number varies, "
+                "set max_batches to the least that it can be.",
+            )
+        group, rank, ranks = self._group, self._rank, self._ranks
+        # A rank for which nothing is left still has to take a step.
+        dealt = [
+            units[at + rank : at + group : ranks] or units[:1] for at in range(0, wanted, group)
+        ]
+        return dealt if self._deals_rows else [batch for (batch,) in dealt]
+
+
+def _is_plain(batches: Any, loader: Any) -> bool:
+    """Whether the batch sampler only cuts its sampler's rows into equal parts."""
+    is_loaders_own = loader.batch_size is not None
+    return isinstance(batches, BatchSampler) and (
+        is_loaders_own or type(batches).__iter__ is BatchSampler.__iter__
+    )
+
+
+def _splits_by_rank(sampler: Any) -> bool:
+    """True of DistributedSampler, and of the many samplers that are modelled on it."""
+    return hasattr(sampler, "rank") and (
+        hasattr(sampler, "num_replicas") or hasattr(sampler, "world_size")
+    )
+
+
+def _kept(batch: Any) -> Any:
+    return batch.copy() if type(batch) is list else batch

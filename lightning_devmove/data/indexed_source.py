@@ -1,0 +1,121 @@
+"""A DataLoader whose rows have indices, so that the mixer can split and skip them unloaded."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from .dealer import Dealer
+from .private_names import unstarted_copy
+from .randomness import SeededIndices, seed_of, seeded
+from .source import END, Share, Source, Stint, loader_error
+
+
+def has_indices(loader: Any) -> bool:
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+@dataclass
+class _Indices:
+    """A stint's passes as one stream, so that workers need not start anew for each."""
+
+    dealer: Dealer
+    stint: Stint
+    first_pass: list[Any]
+    skipped: int
+    seed_for_workers: int | None
+    was_read: bool = False
+
+    def __iter__(self) -> Iterator[Any]:
+        self.was_read = True
+        drawn, seed = self.first_pass, self.seed_for_workers
+        for position in range(self.stint.stop):
+            number, offset = divmod(position, self.dealer.length)
+            if number and not offset:
+                drawn = self.dealer.draw(self.stint, number)
+            if position >= self.skipped:
+                indices = drawn[offset]
+                yield indices if seed is None else SeededIndices(indices, seed + position)
+
+
+class _Feed:
+    """The copy's sampler. Persistent workers keep theirs, so it stays and its contents change."""
+
+    indices: _Indices
+
+    def __len__(self) -> int:
+        return self.indices.stint.stop - self.indices.skipped
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.indices)
+
+
+class IndexedSource(Source):
+    """The user's samplers choose the rows, and a copy of the user's loader loads them."""
+
+    def __init__(
+        self, name: Any, loader: Any, cap: int | None, share: Share, is_split_by_user: bool
+    ) -> None:
+        super().__init__(name, loader, cap, share, is_split_by_user)
+        if loader.num_workers > 1 and not getattr(loader, "in_order", True):
+            raise loader_error(name, "it must keep its order to be resumed. Found in_order=False.")
+        self._order_mark: int | None = None
+        self._feed = _Feed()
+        role = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self._copy: Any = unstarted_copy(loader, generator=torch.Generator(), **{role: self._feed})
+
+    def measure(self) -> None:
+        dealer = Dealer(self.name, self.loader, self.cap, self.share, self.is_split_by_user)
+        self._dealer, self.is_split_by_user = dealer, dealer.is_split_by_user
+        self.length, self.repeats = dealer.length, dealer.repeats
+
+    def batches(self, stint: Stint) -> Iterator[Any]:
+        seed = seed_of(stint.key, self.share.rank)
+        first_pass = self._dealer.draw(stint, 0)
+        self._check_order(first_pass[0], stint)
+        skipped = stint.start
+        if "loader" in stint.saved:
+            self._copy.load_state_dict(stint.saved["loader"])
+            skipped = stint.saved["skipped"]  # the loader skips the rest itself
+        seed_for_workers = seed if self.loader.num_workers else None
+        indices = _Indices(self._dealer, stint, first_pass, skipped, seed_for_workers)
+        self._feed.indices = indices
+        with seeded(seed_of(seed), [self._copy]):
+            batches = iter(self._copy)
+        for position in range(stint.start, stint.stop):
+            if (batch := self._seeder.next(batches, seed + position, END)) is END:
+                raise self._too_short(position % self.length)
+            is_last = position + 1 == stint.stop
+            # Reaching the end also lets the workers go before the next loader starts its own.
+            if not indices.was_read or (is_last and next(batches, END) is not END):
+                raise loader_error(
+                    self.name,
+                    "it must load one batch for each that its sampler gives. Found a "
+                    f"{type(self.loader).__name__} that does not.",
+                )
+            yield batch
+
+    def state(self, used: int) -> dict[str, Any]:
+        state: dict[str, Any] = {"order": self._order_mark}
+        if self._saves_own_state(self.loader.dataset):
+            state |= {"loader": self._copy.state_dict(), "skipped": self._feed.indices.skipped}
+        return state
+
+    def _check_order(self, first: Any, stint: Stint) -> None:
+        indices = first if isinstance(first, (list, tuple)) else [first]
+        numbers = [int(index) for index in indices[:32] if isinstance(index, Integral)]
+        self._order_mark = zlib.crc32(repr(numbers).encode())
+        if self.share.rank == 0 and stint.saved.get("order") not in (None, self._order_mark):
+            raise loader_error(
+                self.name,
+                "to resume in mid-epoch, its sampler must give the order that it gave before. "
+                f"Found a {type(self._dealer.units).__name__} that does not: it may depend only on "
+                "set_epoch and on random generators, not on earlier epochs. A checkpoint from "
+                "the end of an epoch can still be resumed.",
+            )

@@ -1,0 +1,132 @@
+"""Making what a loader draws at random depend on the mixer's seed, and on nothing before it."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+_GLOBAL = (torch.default_generator, random, np.random)
+_KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_BATCHES_BETWEEN_LOOKS = 128
+
+
+def seed_of(*key: Any) -> int:
+    """The same in every process, which `hash` is not."""
+    return int.from_bytes(hashlib.blake2s(repr(key).encode(), digest_size=4).digest(), "big")
+
+
+@contextmanager
+def seeded(seed: int, owners: Iterable[Any] = ()) -> Iterator[None]:
+    """Seed the global generators and those that `owners` hold, and put them all back after."""
+    held = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
+    generators = [*_GLOBAL, *(value for value in held if isinstance(value, _KINDS))]
+    states = [_state(generator) for generator in generators]
+    try:
+        for number, generator in enumerate(generators):
+            _seed(generator, seed, number)
+        yield
+    finally:
+        for generator, state in zip(generators, states):
+            _restore(generator, state)
+
+
+class BatchSeeder:
+    """Seeds each batch that is loaded in this process, and leaves the global generators as found.
+
+    Swapping all three generators costs as much as loading a small batch. So it is done now and
+    then, to see which of them the loader draws from, and in between only those are swapped.
+    """
+
+    def __init__(self) -> None:
+        self._used: dict[int, Any] = {}
+        self._batches_to_next_look = 0
+
+    def look_next(self) -> None:
+        self._batches_to_next_look = 0
+
+    def next(self, batches: Iterator[Any], seed: int, default: Any) -> Any:
+        self._batches_to_next_look -= 1
+        if self._batches_to_next_look < 0:
+            return self._look(batches, seed, default)
+        if not self._used:
+            return next(batches, default)
+        states = [(generator, _state(generator)) for generator in self._used.values()]
+        try:
+            for number, generator in self._used.items():
+                _seed(generator, seed, number)
+            return next(batches, default)
+        finally:
+            for generator, state in states:
+                _restore(generator, state)
+
+    def _look(self, batches: Iterator[Any], seed: int, default: Any) -> Any:
+        self._batches_to_next_look = _BATCHES_BETWEEN_LOOKS
+        with seeded(seed):
+            batch = next(batches, default)
+            after = _draw_from_each()
+            seed_globally(seed)
+            untouched = _draw_from_each()
+        self._used |= {n: _GLOBAL[n] for n in range(len(_GLOBAL)) if after[n] != untouched[n]}
+        return batch
+
+
+class SeededIndices:
+    """Unpickles as `indices`, and in doing so seeds the worker that is about to load them.
+
+    A worker's generators would otherwise depend on all the batches that it loaded before. Wrapping
+    the data set instead would hide it from a `worker_init_fn`.
+    """
+
+    def __init__(self, indices: Any, seed: int) -> None:
+        self.indices, self.seed = indices, seed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, (self.indices, self.seed)
+
+
+def seed_globally(seed: int) -> None:
+    for number, generator in enumerate(_GLOBAL):
+        _seed(generator, seed, number)
+
+
+def _seed_worker(indices: Any, seed: int) -> Any:
+    if get_worker_info() is not None:
+        seed_globally(seed)
+    return indices
+
+
+def _draw_from_each() -> tuple[Any, ...]:
+    return torch.randint(2**62, (), device="cpu").item(), random.random(), np.random.random()
+
+
+def _seed(generator: Any, seed: int, number: int) -> None:
+    # All are Mersenne twisters, which would repeat each other's numbers if seeded alike.
+    seed = (seed + number * 0x9E3779B9) % 2**32
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed)
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def _restore(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

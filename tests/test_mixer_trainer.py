@@ -1,0 +1,282 @@
+"""TaskMixer in a Trainer, against a plain torch loop."""
+
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lightning_devmove import BatchTransfer, MultiTaskMixin, RegressionTask
+from lightning_devmove.data.mixer import TaskMixer
+from lightning_devmove.trainer.pipeline import Pipeline
+from tests.helpers import make_trainer
+from tests.processes import run_ranks
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*set_vital",
+    "ignore:This DataLoader will create",
+    "ignore:You defined a `validation",
+    "ignore:Be aware that when using",
+    "ignore:.*was called without a model",
+    "ignore:.*there is no last checkpoint",
+)
+SIZES = {"a": 9, "b": 5}
+
+
+class Rows(Dataset):
+    def __init__(self, name, noise):
+        self.name, self.noise = name, noise
+
+    def __len__(self):
+        return SIZES[self.name]
+
+    def __getitem__(self, index):
+        number = index + 100 * (self.name == "b")
+        x = torch.tensor([number, 2.0 * number], dtype=torch.float64).sin()
+        return {"id": number, "x": x + self.noise * torch.rand(2), self.name: x.prod()}
+
+
+def make_mixer(batch_size=2, noise=0.1, kind=DataLoader, workers=0, **options):
+    loaders = {
+        name: kind(Rows(name, noise), batch_size, shuffle=True, num_workers=workers)
+        for name in SIZES
+    }
+    return TaskMixer(loaders, **options)
+
+
+class Plain(L.LightningModule):
+    asks_for_steps = False
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.trunk = nn.Linear(2, 3)
+        self.heads = nn.ModuleDict({name: nn.Linear(3, 1) for name in SIZES})
+        self.double()
+        self.seen = []
+        torch.seed()  # nothing may depend on the global generator
+
+    def forward(self, batch):
+        features = self.trunk(batch["x"]).tanh()
+        return {name: head(features)[:, 0] for name, head in self.heads.items() if name in batch}
+
+    def training_step(self, batch, batch_idx):
+        return sum((output - batch[name]).square().mean() for name, output in self(batch).items())
+
+    def validation_step(self, batch, batch_idx):
+        pass
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.seen.append(batch["id"].tolist())
+
+    def configure_optimizers(self):
+        if self.asks_for_steps:
+            assert self.trainer.estimated_stepping_batches > 0
+        return torch.optim.AdamW(self.parameters(), lr=0.05)
+
+    def weights(self):
+        return nn.utils.parameters_to_vector(self.parameters()).detach()
+
+
+class Mixed(MultiTaskMixin, Plain):
+    def configure_tasks(self):
+        return [RegressionTask(name) for name in SIZES]
+
+
+class AsksForSteps(Plain):
+    asks_for_steps = True
+
+
+class Prefetching(BatchTransfer):
+    def on_train_start(self, trainer, pl_module):
+        vars(Pipeline.find(trainer))["_prefetch"] = 2
+
+
+def by_hand(mixer, epochs, accumulation=1):
+    """Each task's mean over all its labels in a step."""
+    model = Plain()
+    optimizer = model.configure_optimizers()
+    for _ in range(epochs):
+        batches = list(mixer)
+        for start in range(0, len(batches), accumulation):
+            errors = {}
+            for batch in batches[start : start + accumulation]:
+                for name, output in model(batch).items():
+                    errors.setdefault(name, []).append((output - batch[name]).square())
+            optimizer.zero_grad()
+            sum(torch.cat(found).mean() for found in errors.values()).backward()
+            optimizer.step()
+    return model.weights()
+
+
+def fit(kind, loader, ckpt_path=None, validates=False, callbacks=(), **options):
+    model = kind()
+    saves = any(isinstance(one, (ModelCheckpoint, OnExceptionCheckpoint)) for one in callbacks)
+    options = {"max_epochs": 3, "enable_checkpointing": saves, **options}
+    trainer = make_trainer(callbacks=list(callbacks), **options)
+    val = DataLoader(Rows("a", 0), 9) if validates else None
+    trainer.fit(model, loader, val, ckpt_path=ckpt_path)
+    return model, trainer
+
+
+def saving(**when):
+    return ModelCheckpoint("saved", "{step}", save_top_k=-1, **when)
+
+
+def assert_resumes(whole, step, resumed, batches_in_step=1):
+    assert resumed.seen == whole.seen[step * batches_in_step :]
+    torch.testing.assert_close(resumed.weights(), whole.weights(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "accumulation"), [(Plain, 1), (Mixed, 1), (Mixed, 3)])
+def test_fit_equals_a_plain_loop(kind, accumulation):
+    model, trainer = fit(kind, make_mixer(), accumulate_grad_batches=accumulation)
+    assert trainer.num_training_batches == 8
+    torch.testing.assert_close(model.weights(), by_hand(make_mixer(), 3, accumulation))
+
+
+@pytest.mark.parametrize(
+    ("kind", "mixer", "options"),
+    [
+        (Plain, {}, {}),
+        (Plain, {}, {"validates": True}),
+        (Plain, {}, {"max_epochs": -1, "max_steps": 24}),
+        (Plain, {}, {"limit_train_batches": 4}),
+        (Plain, {"kind": StatefulDataLoader, "temperature": 5}, {}),
+        (AsksForSteps, {}, {}),
+        (Mixed, {"workers": 1}, {"max_epochs": 2}),
+    ],
+)
+def test_resuming_after_a_batch(kind, mixer, options):
+    whole, _ = fit(kind, make_mixer(**mixer), callbacks=[saving(every_n_train_steps=1)], **options)
+    for step in (3, 8, 11):
+        resumed, _ = fit(kind, make_mixer(**mixer), f"saved/step={step}.ckpt", **options)
+        assert_resumes(whole, step, resumed)
+
+
+@pytest.mark.parametrize("kind", [Plain, AsksForSteps])
+@pytest.mark.parametrize("validates", [False, True])
+@pytest.mark.parametrize("limits", [{}, {"max_epochs": -1, "max_steps": 24}])
+def test_resuming_at_the_end_of_an_epoch(kind, validates, limits):
+    options = {"validates": validates, **limits}
+    callback = saving(save_on_train_epoch_end=not validates)
+    whole, _ = fit(kind, make_mixer(), callbacks=[callback], **options)
+    assert_resumes(whole, 8, fit(kind, make_mixer(), "saved/step=8.ckpt", **options)[0])
+
+
+def test_resuming_after_a_validation_in_mid_epoch():
+    options = {"validates": True, "val_check_interval": 3}
+    whole, _ = fit(Plain, make_mixer(), callbacks=[saving()], **options)
+    assert_resumes(whole, 11, fit(Plain, make_mixer(), "saved/step=11.ckpt", **options)[0])
+
+
+@pytest.mark.parametrize("kind", [Plain, AsksForSteps])
+def test_a_run_in_several_legs_of_max_steps(kind):
+    whole, _ = fit(kind, make_mixer(), max_epochs=4)
+    path, seen = None, []
+    for stop in (3, 8, 13, 21, 32):
+        leg, trainer = fit(kind, make_mixer(), path, max_epochs=-1, max_steps=stop)
+        trainer.save_checkpoint(path := f"{stop}.ckpt")
+        seen += leg.seen
+    assert seen == whole.seen
+    assert torch.equal(leg.weights(), whole.weights())
+
+
+@pytest.mark.parametrize("prefetches", [False, True])
+def test_resuming_while_batches_were_fetched_ahead(prefetches):
+    def run(path=None, *callbacks, **options):
+        callbacks = [*callbacks, *[Prefetching()] * prefetches]
+        return fit(
+            Mixed, make_mixer(), path, False, callbacks, accumulate_grad_batches=2, **options
+        )
+
+    whole, _ = run(None, saving(every_n_train_steps=1))
+    for step in (1, 3, 4, 6):
+        assert_resumes(whole, step, run(f"saved/step={step}.ckpt")[0], 2)
+    run(max_steps=5)[1].save_checkpoint("stopped.ckpt")
+    assert_resumes(whole, 5, run("stopped.ckpt", max_epochs=-1, max_steps=12)[0], 2)
+
+
+@pytest.mark.parametrize("step", [8, 11])
+def test_a_batch_that_an_exception_struck_is_not_lost(step):
+    class Failing(Plain):
+        def training_step(self, batch, batch_idx):
+            if self.global_step == step:
+                raise MemoryError
+            return super().training_step(batch, batch_idx)
+
+    with pytest.raises(MemoryError):
+        fit(Failing, make_mixer(), callbacks=[OnExceptionCheckpoint(".")])
+    resumed, _ = fit(Plain, make_mixer(), "on_exception.ckpt")
+    assert_resumes(fit(Plain, make_mixer())[0], step, resumed)
+
+
+def test_a_mixer_that_a_combined_loader_cycles_is_reshuffled_and_resumed():
+    class Combined(Plain):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch["mixed"], batch_idx)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            super().on_train_batch_start(batch["mixed"], batch_idx)
+
+    def loader():
+        return CombinedLoader({"mixed": make_mixer(), "long": range(20)}, "max_size_cycle")
+
+    whole, _ = fit(Combined, loader(), callbacks=[saving(every_n_train_steps=1)], max_epochs=2)
+    assert len({str(whole.seen[at : at + 8]) for at in (0, 8, 20, 28)}) == 4
+    with pytest.warns(UserWarning, match="not resumable"):  # said of the range
+        resumed, _ = fit(Combined, loader(), "saved/step=31.ckpt", max_epochs=2)
+    assert_resumes(whole, 31, resumed)
+
+
+def test_a_second_fit_with_the_same_mixer_starts_afresh():
+    mixer = make_mixer()
+    first, _ = fit(Mixed, mixer, callbacks=[Prefetching()], max_steps=3)
+    assert fit(Mixed, mixer)[0].seen[:3] == first.seen
+
+
+def mean_errors(model):
+    batches = [next(iter(DataLoader(Rows(name, 0), 9))) for name in SIZES]
+    return [model.training_step(batch, 0).item() for batch in batches]
+
+
+def test_validation_sees_every_row_each_time():
+    model = Mixed()
+    trainer = make_trainer(max_epochs=2, num_sanity_val_steps=2, val_check_interval=4)
+    trainer.fit(model, make_mixer(), make_mixer(noise=0))
+    reference = Plain()
+    reference.load_state_dict(model.state_dict())
+    found = [trainer.callback_metrics[f"val/{name}/loss"].item() for name in SIZES]
+    assert found == pytest.approx(mean_errors(reference))
+
+
+def on_two_ranks():
+    mixer = make_mixer(noise=0, schedule="round_robin", refill=True)  # before the process group
+    options = {"devices": 2, "strategy": "ddp", "accumulate_grad_batches": 2}
+    whole, trainer = fit(Mixed, mixer, callbacks=[saving(every_n_train_steps=1)], **options)
+    scores = trainer.test(whole, make_mixer(noise=0), verbose=False)[0]
+    resumed = [
+        fit(Mixed, make_mixer(noise=0, schedule="round_robin", refill=True), path, **options)[0]
+        for path in sorted(Path("saved").glob("step=[34].ckpt"))
+    ]
+    try:
+        fit(Mixed, make_mixer(seed=trainer.global_rank), **options)
+    except ValueError as error:
+        return whole.weights(), [model.weights() for model in resumed], scores, str(error)
+
+
+def test_two_ranks_equal_one_process_and_resume():
+    expected = by_hand(make_mixer(4, noise=0, schedule="round_robin", refill=True), 3, 2)
+    reference = Plain()
+    nn.utils.vector_to_parameters(expected, reference.parameters())
+    for weights, resumed, scores, error in run_ranks(2, on_two_ranks):
+        torch.testing.assert_close(weights, expected)
+        torch.testing.assert_close(resumed, [weights] * 2, rtol=0, atol=0)
+        found = [scores[f"test/{name}/loss"] for name in SIZES]
+        assert found == pytest.approx(mean_errors(reference))
+        assert "seed 0" in error and "seed 1" in error

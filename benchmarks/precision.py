@@ -16,9 +16,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_devmove import MultiTaskMixin, RegressionTask
-from lightning_devmove.precision.guard import LossScaleGuard
-from lightning_devmove.precision.master_weights import MasterWeightsPrecision
+from lightning_devmove import LossScaleGuard, MasterWeightsPrecision, MultiTaskMixin, RegressionTask
 
 from .timing import QUIET, print_table, show_time, start
 

@@ -1,15 +1,23 @@
 """Intact batch transfer, label-safe half precision and exact multi-task losses for Lightning."""
 
+from .batches.describe import describe_batch
 from .batches.move import move_to_cpu, move_to_cuda, move_to_device
 from .batches.walk import apply_to_sample
+from .precision.guard import LossScaleGuard
+from .precision.master_weights import MasterWeightsPrecision
+from .predictions.results import Predictions, Results
 from .tasks.active import Active
 from .tasks.binary import BinaryTask
 from .tasks.gather import Gathered, LossShares, gather_losses
 from .tasks.multiclass import MulticlassTask
 from .tasks.regression import RegressionTask
 from .tasks.scores import Scores
+from .tasks.slice_head import SliceAwareHead
 from .tasks.task import Task
+from .tasks.weighting import UncertaintyWeighting
 from .trainer.batch_transfer import BatchTransfer
+from .trainer.collector import PredictionCollector
+from .trainer.monitor import TransferMonitor
 from .trainer.multitask_mixin import MultiTaskMixin
 from .trainer.transfer_mixin import TransferMixin
 
@@ -18,14 +26,23 @@ __all__ = [
     "BatchTransfer",
     "BinaryTask",
     "Gathered",
+    "LossScaleGuard",
     "LossShares",
+    "MasterWeightsPrecision",
     "MultiTaskMixin",
     "MulticlassTask",
+    "PredictionCollector",
+    "Predictions",
     "RegressionTask",
+    "Results",
     "Scores",
+    "SliceAwareHead",
     "Task",
     "TransferMixin",
+    "TransferMonitor",
+    "UncertaintyWeighting",
     "apply_to_sample",
+    "describe_batch",
     "gather_losses",
     "move_to_cpu",
     "move_to_cuda",

@@ -1,18 +1,18 @@
 """Every use of a private name of torch, torchmetrics or Lightning.
 
 Nothing here imports Lightning: its objects are passed in, from either of its two packages.
-tests/test_private_contracts.py checks what each function assumes.
+The tests named test_*contracts.py check what each function assumes.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree
 
 from .patches import Patches
@@ -61,6 +61,31 @@ def pytree_rebuild(node: Any, children: list[Any]) -> Any:
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def tensor_tables(module: nn.Module) -> tuple[Any, Any]:
+    """The mappings behind a module's own parameters and buffers. They take any tensor."""
+    return module._parameters, module._buffers
+
+
+def watch_for_writes(tensor: Tensor) -> None:
+    """Mark a dense tensor's storage as copy-on-write. As its only owner, it is never copied."""
+    torch._lazy_clone(tensor)
+
+
+def may_have_been_written(tensor: Tensor) -> bool:
+    """Unlike the version counter, this sees edits through `.data` and by batch norm's kernel."""
+    return not torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def run_backward_early(tensor: Tensor) -> None:
+    """Have autograd go through `tensor` as soon as it can, and not after all that is newer."""
+    tensor.grad_fn._set_sequence_nr(2**62)  # type: ignore[union-attr]
+
+
+def overflow_flags(scaler: Any, optimizer: Any) -> Iterable[Tensor]:
+    """After `unscale_`: the tensors, 0 or 1, by which the scaler will skip the step or not."""
+    return scaler._found_inf_per_device(optimizer).values()
 
 
 # torchmetrics
@@ -167,6 +192,22 @@ def wrap_run(trainer: Any, patches: Patches, wrap: Callable[[Any], Any]) -> None
 
 def has_validation_data(trainer: Any) -> bool:
     return trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined()
+
+
+def spawns_processes(trainer: Any) -> bool:
+    """Whether the run happens in processes whose callbacks never come back."""
+    launcher = trainer.strategy.launcher
+    return any(cls.__name__ == "_MultiProcessingLauncher" for cls in type(launcher).__mro__)
+
+
+def set_reported_dtype(module: Any, dtype: Any) -> None:
+    """Change what a LightningModule's `dtype` says, and none of its tensors."""
+    module._dtype = dtype
+
+
+def call_hooks_and_clip(plugin: Any, module: Any, optimizer: Any) -> None:
+    """Call `on_before_optimizer_step`, then `configure_gradient_clipping`."""
+    plugin._after_closure(module, optimizer)
 
 
 def is_called_by_a_loop(module: Any) -> bool:

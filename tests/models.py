@@ -81,10 +81,14 @@ class Net(MultiTaskMixin, L.LightningModule):
                 metrics=scored(acc=MulticlassAccuracy(4, average="micro")),
             ),
             RegressionTask(
-                "logp", sample_weight="w", metrics=scored(mse=MeanSquaredError(), r=PearsonCorrCoef())
+                "logp",
+                sample_weight="w",
+                metrics=scored(mse=MeanSquaredError(), r=PearsonCorrCoef()),
             ),
             MulticlassTask(
-                "tags", average_over="rows", metrics=scored(acc=MulticlassAccuracy(3, average="micro"))
+                "tags",
+                average_over="rows",
+                metrics=scored(acc=MulticlassAccuracy(3, average="micro")),
             ),
             RegressionTask("rare"),
         ]
@@ -122,9 +126,9 @@ def plain_loss(outputs, batch):
     return sum(loss * (0.5 if name == "family" else 1) for name, loss in losses.items())
 
 
-def train_plainly(steps, clip=None, loss_of=plain_loss):
+def train_plainly(steps, clip=None, loss_of=plain_loss, dtype=torch.float64):
     """Weights and losses after one big batch for each list of rows in `steps`."""
-    body, losses = Body(), []
+    body, losses = Body(dtype), []
     optimizer = make_optimizer(body.parameters())
     for rows in steps:
         batch = default_collate(rows)

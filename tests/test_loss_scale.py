@@ -14,9 +14,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_devmove import RegressionTask
-from lightning_devmove.precision.guard import LossScaleGuard
-from lightning_devmove.precision.master_weights import MasterWeightsPrecision
+from lightning_devmove import LossScaleGuard, MasterWeightsPrecision, RegressionTask
 
 from .helpers import make_trainer
 from .test_master_weights import Model, TwoHeads, fit, labelled, loader, loss_of, make_batches

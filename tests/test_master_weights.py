@@ -17,9 +17,13 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.precision import standardised, training_loss
-from lightning_devmove import BatchTransfer, MultiTaskMixin, RegressionTask
-from lightning_devmove.precision.guard import LossScaleGuard
-from lightning_devmove.precision.master_weights import MasterWeightsPrecision
+from lightning_devmove import (
+    BatchTransfer,
+    LossScaleGuard,
+    MasterWeightsPrecision,
+    MultiTaskMixin,
+    RegressionTask,
+)
 
 from .helpers import QUIET, load_fingerprints, make_trainer, needs_data
 from .processes import run_ranks

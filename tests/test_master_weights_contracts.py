@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from lightning.pytorch.plugins import Precision
 from torch import nn
 
-from lightning_devmove.precision import private_names
+from lightning_devmove import _private
 
 from .test_master_weights import Model, fit, make_batches
 
 
 def test_tensor_tables_decide_what_a_module_sees():
     layer = nn.BatchNorm1d(2)
-    parameters, buffers = private_names.tensor_tables(layer)
+    parameters, buffers = _private.tensor_tables(layer)
     parameters["weight"], buffers["running_mean"] = half, other = layer.weight.half(), torch.ones(2)
     assert layer.weight is half
     assert next(layer.parameters()) is half
@@ -22,14 +22,14 @@ def test_tensor_tables_decide_what_a_module_sees():
 
 def test_set_reported_dtype_casts_nothing():
     model = Model()
-    private_names.set_reported_dtype(model, torch.float16)
+    _private.set_reported_dtype(model, torch.float16)
     assert (model.dtype, model.net[0].weight.dtype) == (torch.float16, torch.float32)
 
 
 def check_writes_are_seen(device):
     def watched():
         tensor = torch.ones(2, device=device)
-        private_names.watch_for_writes(tensor)
+        _private.watch_for_writes(tensor)
         return tensor
 
     x = torch.randn(3, 2, device=device)
@@ -38,11 +38,11 @@ def check_writes_are_seen(device):
     edited.data.add_(1)
     replaced.data = replaced + 1
     F.batch_norm(x, statistic, torch.ones(2, device=device), training=True)
-    seen = map(private_names.may_have_been_written, (read, edited, replaced, statistic))
+    seen = map(_private.may_have_been_written, (read, edited, replaced, statistic))
     assert list(seen) == [False, True, True, True]
     tensor = torch.ones(2, device=device)
     address = tensor.data_ptr()
-    private_names.watch_for_writes(tensor)
+    _private.watch_for_writes(tensor)
     assert tensor.add_(1).data_ptr() == address
 
 
@@ -57,7 +57,7 @@ def test_run_backward_early(early):
     older.register_hook(lambda _: order.append("older"))
     newer.register_hook(lambda _: order.append("newer"))
     if early:
-        private_names.run_backward_early(older)
+        _private.run_backward_early(older)
     (older + newer).backward()
     assert order[0] == ("older" if early else "newer")
 
@@ -67,7 +67,7 @@ def test_raising_an_overflow_flag_skips_the_step():
     optimizer = torch.optim.SGD([weight], 1.0)
     scaler.scale(weight).backward()
     scaler.unscale_(optimizer)
-    (flag,) = private_names.overflow_flags(scaler, optimizer)
+    (flag,) = _private.overflow_flags(scaler, optimizer)
     assert flag == 0
     flag.fill_(1)
     scaler.step(optimizer)
@@ -80,5 +80,5 @@ def test_call_hooks_and_clip():
     trainer = fit(model, make_batches(1))
     model.on_before_optimizer_step = lambda *_: calls.append("hook")
     model.configure_gradient_clipping = lambda *_, **__: calls.append("clip")
-    private_names.call_hooks_and_clip(Precision(), model, trainer.optimizers[0])
+    _private.call_hooks_and_clip(Precision(), model, trainer.optimizers[0])
     assert calls == ["hook", "clip"]

@@ -10,8 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
-from lightning_devmove.precision.guard import LossScaleGuard
-from lightning_devmove.precision.master_weights import MasterWeightsPrecision
+from lightning_devmove import LossScaleGuard, MasterWeightsPrecision
 
 from .processes import run_ranks
 from .test_master_weights import Model, TwoHeads, fit, labelled, make_batches, oracle

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchmetrics.classification import BinaryAUROC
 
-from lightning_devmove.precision.master_weights import MasterWeightsPrecision
+from lightning_devmove import MasterWeightsPrecision
 
 from .helpers import make_trainer
 from .test_master_weights import HALVES, Model, assert_same, fit, loader, make_batches, oracle

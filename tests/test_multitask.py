@@ -12,7 +12,16 @@ from torch.utils.data import DataLoader, default_collate
 from lightning_devmove import BinaryTask, MulticlassTask, MultiTaskMixin, RegressionTask
 
 from .helpers import load_fingerprints, make_trainer, needs_data
-from .models import Net, assert_same_weights, chunks, loader, make_rows, plain_loss, train_plainly, weights_of
+from .models import (
+    Net,
+    assert_same_weights,
+    chunks,
+    loader,
+    make_rows,
+    plain_loss,
+    train_plainly,
+    weights_of,
+)
 
 
 class Small(MultiTaskMixin, L.LightningModule):
@@ -48,7 +57,9 @@ def test_labels_weights_and_uids_keep_every_bit(precision):
     task = RegressionTask("a.b", label="1.y", sample_weight="1.w", ignore_index=-999)
     model = Small([task], lambda m, b: seen.append(b) or m.head(b[0]), outputs=1)
     model.uid = "1.id"
-    exact = {key: torch.tensor([1.2345678, 999.0 if key == "w" else -999.0]) for key in ("y", "w", "id")}
+    exact = {
+        key: torch.tensor([1.2345678, 999.0 if key == "w" else -999.0]) for key in ("y", "w", "id")
+    }
     (result,) = make_trainer(precision=precision).test(model, as_loader([torch.ones(2, 4), exact]))
     assert seen[0][0].itemsize == 2
     torch.testing.assert_close(seen[0][1], exact, rtol=0, atol=0)
@@ -160,7 +171,9 @@ def relabel(batch, how):
 
 
 @pytest.mark.parametrize("how", ["in place", "through numpy", "in a new batch"])
-@pytest.mark.parametrize("where", ["on_after_batch_transfer", "transfer_batch_to_device", "training_step"])
+@pytest.mark.parametrize(
+    "where", ["on_after_batch_transfer", "transfer_batch_to_device", "training_step"]
+)
 def test_masks_follow_labels_that_change_after_the_survey(how, where):
     def hook(self, batch, *args):
         return getattr(Net, where)(self, relabel(batch, how), *args)
@@ -190,7 +203,9 @@ def test_a_term_may_be_added_to_the_loss():
 
     rows, model = make_rows(16), Penalised()
     make_trainer(accumulate_grad_batches=2).fit(model, loader(rows, 4))
-    expected, _ = train_plainly(chunks(rows, 8), loss_of=lambda o, b: plain_loss(o, b) + o["tox"].square().mean())
+    expected, _ = train_plainly(
+        chunks(rows, 8), loss_of=lambda o, b: plain_loss(o, b) + o["tox"].square().mean()
+    )
     assert_same_weights(weights_of(model), expected)
 
 
@@ -220,9 +235,12 @@ def test_class_weights_first_used_in_inference_mode_can_train():
     assert_same_weights(weights_of(model), train_plainly(chunks(rows, 4))[0])
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # dynamo hides it unless it is an error
 def test_torch_compile():
     rows, model = make_rows(24), Net(skips_idle=True)
-    make_trainer(accumulate_grad_batches=2).fit(torch.compile(model, backend="aot_eager"), loader(rows, 4))
+    make_trainer(accumulate_grad_batches=2).fit(
+        torch.compile(model, backend="aot_eager"), loader(rows, 4)
+    )
     assert_same_weights(weights_of(model), train_plainly(chunks(rows, 8))[0])
 
 

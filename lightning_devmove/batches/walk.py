@@ -86,6 +86,15 @@ def tensors_in(batch: Any, place: Place | None = None) -> list[tuple[Tensor, Tra
     return found
 
 
+def children_of(node: Any) -> list[tuple[Any, Any]]:
+    """One level of the walk, as keys and children."""
+    container = container_of(type(node))
+    if container is None or _is_tensor(type(node)):
+        return []
+    opened, children = container.open(node)
+    return list(zip(container.keys(opened), children))
+
+
 def paths_in(batch: Any) -> list[Parts]:
     return [trail.parts for _, trail in tensors_in(batch)]
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from .. import _private
-from . import private_names
 
 
 class _CastWithSparseGradient(torch.autograd.Function):
@@ -36,11 +35,11 @@ class HalfCopy:
         vars(copy).update(vars(master))
         if copy.requires_grad:
             # Or DDP could reduce nothing, and no half gradient be freed, until backward had ended.
-            private_names.run_backward_early(copy)
+            _private.run_backward_early(copy)
         self._version = _private.version_of(copy)
         self._alias = copy.detach() if type(copy) is Tensor and _is_dense(copy) else None
         if self._alias is not None:
-            private_names.watch_for_writes(self._alias)
+            _private.watch_for_writes(self._alias)
 
     def keep_edits(self) -> None:
         """Carry changes to the copy over to the master, without waiting for the device."""
@@ -61,7 +60,7 @@ class HalfCopy:
     def _may_have_changed(self) -> bool:
         if self._alias is None:  # it has no plain storage to watch
             return _private.version_of(self.tensor) != self._version
-        is_written = private_names.may_have_been_written(self._alias)
+        is_written = _private.may_have_been_written(self._alias)
         return is_written or not self._alias.is_set_to(self.tensor)
 
 

@@ -13,11 +13,12 @@ import torch.distributed as dist
 from lightning.pytorch.plugins import Precision
 from torch import Tensor
 
+from .. import _private
 from ..batches.policy import Policy, floating_dtype
 from ..batches.transfer import Transfer
 from ..trainer.namespaces import adopt_twin_base
 from ..trainer.pipeline import Pipeline
-from . import private_names, refusals
+from . import refusals
 from .half_model import HalfModel
 from .narrowing import Narrowing
 from .scale_watch import DEFAULT_MIN_SCALE, ScaleWatch, positive_number
@@ -93,10 +94,6 @@ class MasterWeightsPrecision(_EitherPrecision):
         refusals.check_model(module, self._narrowing)
         self._module = module
         self._renew_scaler(trainer.strategy.root_device.type)
-        pipeline = Pipeline.find(trainer)
-        if pipeline is not None and pipeline.tasks is not None:
-            # Idle heads list the parameters once, and within a step would find the half copies.
-            pipeline.tasks._idle._trainable()
         return module
 
     def connect(self, model: Any, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
@@ -201,9 +198,9 @@ class MasterWeightsPrecision(_EitherPrecision):
         self.scaler.unscale_(optimizer)
         if model.trainer.world_size > 1:
             # Gradients that DDP ignores, or that a hook has changed, differ between ranks.
-            for flag in private_names.overflow_flags(self.scaler, optimizer):
+            for flag in _private.overflow_flags(self.scaler, optimizer):
                 dist.all_reduce(flag, dist.ReduceOp.MAX)
-        private_names.call_hooks_and_clip(plain, model, optimizer)
+        _private.call_hooks_and_clip(plain, model, optimizer)
         self.scaler.step(optimizer, **kwargs)
         self.scaler.update()
         self.watch.note_step(model.trainer, self.scaler)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from . import private_names
+from .. import _private
 
 # In half, running statistics would stall. These layers take half inputs with float32 weights.
 _NEVER_NARROWED = (
@@ -62,7 +62,7 @@ class Narrowing:
         for module_name, module in model.named_modules():
             if isinstance(module, _NEVER_NARROWED):
                 continue
-            for table in private_names.tensor_tables(module):
+            for table in _private.tensor_tables(module):
                 for key, tensor in table.items():
                     if tensor is None or not tensor.is_floating_point() or tensor.itemsize == 1:
                         continue

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,11 @@ class IdleHeads:
         self._module, self._ranks = module, ranks
         self._watched: tuple[list[nn.Parameter], np.ndarray, list[Any]] | None = None
         self._stand_in: nn.Parameter | None = None
+        self._parameters: list[nn.Parameter] = []
+
+    def list_parameters(self) -> None:
+        """Call it before the first step: within one, half-precision copies may stand in."""
+        self._parameters = self._parameters or list(self._module.parameters())
 
     def reach_all(self, loss: Tensor) -> Tensor:
         """DDP waits until backward has visited every parameter."""
@@ -66,10 +71,6 @@ class IdleHeads:
     def remove_stand_in(self) -> None:
         if self._stand_in is not None:
             self._stand_in.grad, self._stand_in = None, None
-
-    @cached_property
-    def _parameters(self) -> list[nn.Parameter]:
-        return list(self._module.parameters())
 
     def _trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self._parameters if parameter.requires_grad]

@@ -8,7 +8,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 
-_LIGHTNING_PACKAGES = ("lightning.", "pytorch_lightning.")
+_LIGHTNING_PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 _NOT_USERS = (*_LIGHTNING_PACKAGES, "lightning_devmove.")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,9 +23,10 @@ from ..batches.walk import walk
 from ..patches import Patches
 from .first_batches import FirstBatches, stage_of
 from .lookahead import Item, LookAhead
-from .namespaces import is_users, stock_method
+from .namespaces import is_users
 from .path_watch import PathWatch
 from .sealing import seal_arguments
+from .stock_cast import stock_cast
 
 if TYPE_CHECKING:
     from .task_run import TaskRun
@@ -60,6 +62,7 @@ class Pipeline:
         self.from_mixin: Settings | None = None
         self.tasks: TaskRun | None = None
         self.copies = 0
+        self.fetch_seconds = 0.0
         self.item: Item | None = None
         self._firsts = FirstBatches(trainer)
         self._train_lookahead: LookAhead | None = None
@@ -101,7 +104,10 @@ class Pipeline:
         lookahead = LookAhead.of(_private.active_fetcher(self.trainer), keeps_states=training)
         if training:
             self._train_lookahead = lookahead
-        for offset, entry in enumerate(lookahead.upcoming(count), start=1):
+        began = time.perf_counter()
+        entries = lookahead.upcoming(count)
+        self.fetch_seconds += time.perf_counter() - began
+        for offset, entry in enumerate(entries, start=1):
             batch, index, loader = entry
             if not isinstance(batch, Item):
                 batch = _private.call_batch_hook(self.module, BEFORE, self._convert(batch), loader)
@@ -112,7 +118,7 @@ class Pipeline:
         trainer, patches = self.trainer, self.patches
         strategy, plugin = trainer.strategy, trainer.precision_plugin
         self._plugin_convert = plugin.convert_input
-        self._precision, self._plugin_casts = _probe(plugin)
+        self._precision, self._plugin_casts = stock_cast(trainer)
         self._strategy_transfer = strategy.batch_to_device
         self._users_hooks = {
             name
@@ -120,6 +126,7 @@ class Pipeline:
             if is_users(name, self.module) or is_users(name, trainer.datamodule)
         }
         self._is_users_strategy = is_users("batch_to_device", strategy)
+        self.moves_batches = TRANSFER not in self._users_hooks and not self._is_users_strategy
         on_exception = strategy.on_exception
 
         def undo_then_handle(exception: BaseException) -> None:
@@ -192,7 +199,7 @@ class Pipeline:
         if item.staged is not None:
             batch, tensors, event = item.staged
             self._side_stream.hand_over(tensors, event)
-        elif TRANSFER in self._users_hooks or self._is_users_strategy:
+        elif not self.moves_batches:
             batch = self._through_users_transfer(item, device)
         else:
             batch = self._send(item.batch, item, device)[0]
@@ -269,7 +276,7 @@ class Pipeline:
     def _prefetch(self) -> int:
         if self.from_callback is None or not self.from_callback.prefetch:
             return 0
-        if self._users_hooks & {BEFORE, TRANSFER} or self._is_users_strategy:
+        if BEFORE in self._users_hooks or not self.moves_batches:
             rank_zero_info(
                 f"BatchTransfer does not prefetch: that would call your {BEFORE} or {TRANSFER} "
                 "ahead of its step."
@@ -296,21 +303,6 @@ class Pipeline:
             wanted |= self.tasks.state.label_roles()
         settings = self.from_mixin or self.from_callback
         return PathWatch(wanted, set() if settings is None else settings.settled_paths)
-
-
-def _probe(plugin: Any) -> tuple[torch.dtype | None, bool]:
-    """The dtype that a precision plugin gives to float32 inputs, and whether it casts at all."""
-    convert = stock_method("convert_input", plugin)
-    single, double = (
-        convert(plugin, torch.zeros(1, dtype=dtype, device="cpu")).dtype
-        for dtype in (torch.float32, torch.float64)
-    )
-    if single is double and is_users("convert_input", plugin):
-        raise ValueError(
-            f"Labels cannot be kept from {type(plugin).__name__}'s cast, since it overrides "
-            "convert_input. Move that code to on_before_batch_transfer."
-        )
-    return None if single is torch.float32 else single, single is double
 
 
 def _back_to_host(tensor: Tensor, place: Place) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from .. import _private
 from ..patches import Patches
 
 _ERROR_KEY = "lightning_devmove/error"
+_LOST_PEER = re.compile("Connection (closed|reset)|Broken pipe|NCCL")
 
 
 class Ranks:
@@ -61,17 +63,20 @@ class Ranks:
             try:
                 return run()
             except Exception as error:
-                if first := self._first_error(error):
-                    raise RuntimeError(first) from error
+                if cause := self._exchange(error):
+                    raise RuntimeError(cause) from error
                 raise
 
         return run_and_share
 
-    def _first_error(self, error: Exception) -> str | None:
-        """Another rank's earlier error, if `error` may be no more than its echo."""
-        own = f"Rank {self.own} failed with {type(error).__name__}: {error}"
+    def _exchange(self, error: Exception) -> str | None:
+        """Post `error` for the others or, if it is only an echo, fetch the one that caused it."""
+        store = _private.default_store()
         with contextlib.suppress(RuntimeError):  # the store's host may be the one that is gone
-            first = _private.default_store().compare_set(self._error_key, "", own).decode()
-            if first != own and isinstance(error, RuntimeError):
-                return first
+            if not _LOST_PEER.search(str(error)):
+                store.set(
+                    self._error_key, f"Rank {self.own} failed: {type(error).__name__}: {error}"
+                )
+            elif store.check([self._error_key]):
+                return store.get(self._error_key).decode()
         return None

@@ -85,6 +85,7 @@ class TaskRun(MixinCallback):
         self.measurement = self._window = None
         if not self._trainer.training or item.survey is None:
             return
+        self._idle.list_parameters()
         accumulation = self._trainer.accumulate_grad_batches
         if item.window is None:
             later = accumulation - 1 - item.index % accumulation

@@ -8,8 +8,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lightning_devmove.precision.guard import LossScaleGuard
-from lightning_devmove.precision.master_weights import MasterWeightsPrecision
+from lightning_devmove import LossScaleGuard, MasterWeightsPrecision
 
 from ..helpers import make_trainer
 from ..test_loss_scale import both_plugins, history, master, mixed

@@ -1,0 +1,302 @@
+"""Multi-task losses beside per-task loops and hand-vectorised code.
+
+python -m benchmarks.tasks [--device cuda] [--toxcast toxcast_ecfp.npz]
+"""
+
+import argparse
+from functools import partial
+
+import lightning as L
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+from torchmetrics.classification import BinaryAUROC, MultilabelAUROC
+
+from lightning_devmove import (
+    BinaryTask,
+    MulticlassTask,
+    MultiTaskMixin,
+    RegressionTask,
+    gather_losses,
+)
+
+from .timing import QUIET, compare, print_table, show_time, start
+
+bce = F.binary_cross_entropy_with_logits
+
+
+def holey(rows, columns, missing):
+    return (
+        torch.rand(rows, columns)
+        .round()
+        .masked_fill(torch.rand(rows, columns) < missing, torch.nan)
+    )
+
+
+def looped_columns(output, label):
+    losses = []
+    for scores, golds in zip(output.unbind(1), label.unbind(1)):
+        known = ~golds.isnan()
+        if known.any():
+            losses.append(bce(scores[known], golds[known]))
+    return torch.stack(losses).sum()
+
+
+def vectorised_columns(output, label):
+    known = ~label.isnan()
+    losses = bce(output, label.nan_to_num(), reduction="none") * known
+    return (losses.sum(0) / known.sum(0).clamp(min=1)).sum()
+
+
+def columns(rows, count, missing, device, **options):
+    output = torch.randn(rows, count, device=device, requires_grad=True)
+    label, tasks = (
+        holey(rows, count, missing).to(device),
+        [BinaryTask("y", columns=range(count), **options)],
+    )
+    return {
+        "ours": lambda: gather_losses(tasks, output, {"y": label}).loss,
+        "per-task loop": partial(looped_columns, output, label),
+        "vectorised": partial(vectorised_columns, output, label),
+    }
+
+
+def heads(count, device):
+    widths = {f"head{n}": 2 + n * 7 % 19 for n in range(count)}
+    outputs = {n: torch.randn(128, w, device=device, requires_grad=True) for n, w in widths.items()}
+    batch = {
+        n: torch.randint(w, (128,)).masked_fill(torch.rand(128) < 0.4, -100).to(device)
+        for n, w in widths.items()
+    }
+    tasks = [MulticlassTask(name) for name in widths]
+
+    def looped():
+        losses = []
+        for name, label in batch.items():
+            known = label != -100
+            if known.any():
+                losses.append(F.cross_entropy(outputs[name][known], label[known]))
+        return torch.stack(losses).sum()
+
+    return {"ours": lambda: gather_losses(tasks, outputs, batch).loss, "per-task loop": looped}
+
+
+def segmentation(device):
+    output = torch.randn(4, 21, 256, 256, device=device, requires_grad=True)
+    label = (
+        torch.randint(21, (4, 256, 256)).masked_fill(torch.rand(4, 256, 256) < 0.1, 255).to(device)
+    )
+    tasks = [MulticlassTask("y", class_dim=1, ignore_index=255)]
+    return {
+        "ours": lambda: gather_losses(tasks, output, {"y": label}).loss,
+        "vectorised": partial(F.cross_entropy, output, label, ignore_index=255),
+    }
+
+
+def row(name, times):
+    ours = times["ours"]
+    others = [times.get(key) for key in ("per-task loop", "vectorised")]
+    return [name, show_time(ours), *("" if t is None else f"{t / ours:.2f}x" for t in others)]
+
+
+def losses(device, timed):
+    cases = {
+        "Tox21: 128 rows x 12 columns": columns(128, 12, 0.17, device),
+        "ToxCast: 128 x 617": columns(128, 617, 0.71, device),
+        "24 multiclass heads": heads(24, device),
+        "128 x 2": columns(128, 2, 0.3, device),
+        "128 x 5,000": columns(128, 5000, 0.71, device),
+        "8 x 617": columns(8, 617, 0.71, device),
+        "4,096 x 617": columns(4096, 617, 0.71, device),
+        "ToxCast with a custom loss": columns(
+            128, 617, 0.71, device, loss=partial(bce, reduction="none")
+        ),
+        "240 multiclass heads": heads(240, device),
+        "segmentation: 4 x 21 x 256 x 256": segmentation(device),
+    }
+    rows = []
+    for name, contenders in cases.items():
+        torch.testing.assert_close(*[make() for make in contenders.values()][:2], rtol=1e-3, atol=0)
+        rows.append(
+            row(
+                name,
+                timed({k: lambda f=f: f().backward() for k, f in contenders.items()}, rounds=5),
+            )
+        )
+    header = ["Work", "Ours", "Against a per-task loop", "Against bare vectorised code"]
+    print_table("gather_losses and backward", header, rows)
+
+
+class Plain(L.LightningModule):
+    def __init__(self, *widths):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(*widths[:2]), nn.ReLU())
+        self.head = nn.Linear(*widths[1:])
+
+    def forward(self, batch):
+        return self.head(self.body(batch["x"]))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+class Vectorised(Plain):
+    loss = staticmethod(vectorised_columns)
+
+    def setup(self, stage):
+        self.auroc = MultilabelAUROC(self.head.out_features, ignore_index=-1, validate_args=False)
+
+    def training_step(self, batch):
+        loss = self.loss(self(batch), batch["y"])
+        self.log("train/loss", loss)
+        return loss
+
+    def validation_step(self, batch):
+        output = self(batch)
+        self.log("val/loss", self.loss(output, batch["y"]), batch_size=len(output))
+        self.update(output.sigmoid(), batch["y"])
+
+    def update(self, probs, label):
+        self.auroc.update(probs, label.nan_to_num(-1).long())
+
+    def on_validation_epoch_end(self):
+        self.log("val/auroc", self.auroc.compute())
+
+
+class Looped(Vectorised):
+    loss = staticmethod(looped_columns)
+
+    def setup(self, stage):
+        self.aurocs = [BinaryAUROC(validate_args=False) for _ in range(self.head.out_features)]
+
+    def update(self, probs, label):
+        for auroc, scores, golds in zip(self.aurocs, probs.unbind(1), label.unbind(1)):
+            if (known := ~golds.isnan()).any():
+                auroc.update(scores[known], golds[known].long())
+
+    def on_validation_epoch_end(self):
+        self.log(
+            "val/auroc", torch.stack([m.compute() for m in self.aurocs if m.update_called]).mean()
+        )
+
+
+class Ours(MultiTaskMixin, Plain):
+    train_metrics = False
+
+    def configure_tasks(self):
+        return [
+            BinaryTask("y", columns=range(self.head.out_features), metrics={"auroc": BinaryAUROC()})
+        ]
+
+
+class OursWithTrainMetrics(Ours):
+    train_metrics = True
+
+
+class PlainDense(Plain):
+    def training_step(self, batch):
+        loss = F.mse_loss(self(batch), batch["y"])
+        self.log("train/loss", loss)
+        return loss
+
+
+class OursDense(MultiTaskMixin, Plain):
+    def configure_tasks(self):
+        return [RegressionTask("y")]
+
+
+class PlainTokens(Plain):
+    def training_step(self, batch):
+        return F.cross_entropy(self(batch).flatten(0, 1), batch["y"].flatten())
+
+
+class OursTokens(MultiTaskMixin, Plain):
+    def configure_tasks(self):
+        return [MulticlassTask("y")]
+
+    def forward(self, batch):
+        return self.head(self.active["y"].select(self.body(batch["x"])))
+
+
+def epoch(model_type, widths, device, inputs, labels, batch_size, validation_share=0.0):
+    """A function that fits for one epoch. The batches are ready-made, so loading costs nothing."""
+    pairs = zip(inputs.split(batch_size), labels.split(batch_size))
+    batches = [{"x": x, "y": y} for x, y in pairs]
+    cut = round(len(batches) * (1 - validation_share))
+    loaders = [
+        torch.utils.data.DataLoader(b, None, collate_fn=dict)
+        for b in (batches[:cut], batches[cut:])
+        if b
+    ]
+    return lambda: L.Trainer(**QUIET, accelerator=device).fit(model_type(*widths), *loaders)
+
+
+def peak_bytes(function, device):
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        function()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return np.cumsum([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).max()
+
+
+def epochs(device, timed, toxcast):
+    inputs, labels = (torch.rand(8597, 1024) < 0.03).float(), holey(8597, 617, 0.71)
+    if toxcast:
+        data = np.load(toxcast)
+        inputs = torch.from_numpy(np.unpackbits(data["bits"], axis=1)).float()
+        labels = torch.from_numpy(data["labels"])
+    rows = []
+    for name, count in (
+        ("Tox21-shaped epoch, 12 columns", 12),
+        ("ToxCast epoch with validation AUROC", 617),
+    ):
+        types = {
+            "ours": Ours,
+            "all": OursWithTrainMetrics,
+            "per-task loop": Looped,
+            "vectorised": Vectorised,
+        }
+        setup = (1024, 512, count), device, inputs, labels[:, :count].contiguous(), 128, 0.1
+        times = timed({key: epoch(model, *setup) for key, model in types.items()}, rounds=3)
+        rows += (
+            row(name, times),
+            row("the same, and training AUROC in ours alone", times | {"ours": times["all"]}),
+        )
+    setup = (32, 64, 1), device, torch.rand(32 * 200, 32), torch.rand(32 * 200, 1), 32
+    times = timed(
+        {"ours": epoch(OursDense, *setup), "vectorised": epoch(PlainDense, *setup)}, rounds=15
+    )
+    rows.append(row("one dense task, small model", times))
+    scale = 8 if device == "cuda" else 1
+    labels = torch.randint(30_000, (64 * scale**2, 128))
+    labels = labels.masked_fill(torch.rand(labels.shape) > 0.15, -100)
+    setup = (64, 256, 30_000), device, torch.rand(*labels.shape, 64), labels, 16 * scale
+    tokens = {"ours": epoch(OursTokens, *setup), "vectorised": epoch(PlainTokens, *setup)}
+    rows.append(row("30,000-class token head, 15% labelled", timed(tokens, rounds=3)))
+    print_table(
+        "Trainer.fit",
+        ["Work", "Ours", "Against a per-task loop", "Against bare vectorised code"],
+        rows,
+    )
+    ours, plain = (peak_bytes(function, device) / 2**20 for function in tokens.values())
+    print(
+        f"\nThe token head's peak memory: {ours:.0f} MiB against {plain:.0f} MiB ({ours / plain:.0%})."
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--toxcast", help="an .npz with packed fingerprint `bits` and `labels`")
+    arguments = parser.parse_args()
+    start(arguments.device)
+    torch.manual_seed(0)
+    timed = partial(compare, wait=torch.cuda.synchronize) if arguments.device == "cuda" else compare
+    losses(arguments.device, timed)
+    epochs(arguments.device, timed, arguments.toxcast)

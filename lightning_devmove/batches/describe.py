@@ -1,0 +1,161 @@
+"""A readable picture of a batch, and of what a transfer would do to it."""
+
+from __future__ import annotations
+
+from collections.abc import Sized
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..text_table import show_bytes, text_table
+from .containers import Container, container_of
+from .devices import Device, resolve_device
+from .move import make_policy
+from .overflow import overflowing_value
+from .paths import Paths, Trail
+from .policy import HOST, OnOverflow, Policy
+from .walk import children_of, tensors_in
+
+MOST_CHILDREN = 12
+_SEARCH_DEPTH = 3
+
+
+class Description(str):
+    """Text that a notebook or the prompt shows as it is."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def describe_batch(
+    batch: Any,
+    device: Device | None = None,
+    *,
+    dtype: torch.dtype | str | None = None,
+    keep_on_host: Paths = (),
+    keep_dtype: Paths = (),
+    on_overflow: OnOverflow = "error",
+) -> str:
+    """A tree of `batch`, with what `move_to_device` would do given the same arguments."""
+    policy = make_policy(dtype, keep_on_host, keep_dtype, on_overflow)
+    target = None if device is None else resolve_device(device)
+    found = tensors_in(batch, policy.root)  # also refuses a batch that contains itself
+    rows: list[list[str]] = []
+    _describe(batch, Trail(policy.root), 0, policy, target, rows)
+    sizes = {id(tensor): _size(tensor) for tensor, _ in found}
+    table = text_table(["path", "what", "dtype", "device", "size", "transfer"], rows, left=6)
+    return Description(f"{table}\n{len(sizes)} tensors, {show_bytes(sum(sizes.values()))}")
+
+
+def _describe(
+    node: Any,
+    trail: Trail,
+    depth: int,
+    policy: Policy,
+    target: torch.device | None,
+    rows: list[list[str]],
+) -> None:
+    path = "  " * depth + (".".join(map(str, trail.parts)) or "batch")
+    if isinstance(node, Tensor):
+        shape = "nested" if node.is_nested else str(list(node.shape))
+        facts = [shape, _name(node.dtype), str(node.device), show_bytes(_size(node))]
+        rows.append([path, *facts, _plan(node, trail, policy, target)])
+        return
+    children = _visible_children(node, trail)
+    is_counted = isinstance(node, (dict, list, tuple)) or (
+        bool(children) and isinstance(node, Sized)
+    )
+    what = type(node).__name__ + (f" of {len(node)}" if is_counted else "")
+    stuck = [] if children else _stuck(node, _SEARCH_DEPTH)
+    note = (
+        f"NOT MOVED: tensors at {', '.join(stuck[:3])}{', ...' * (len(stuck) > 3)}" if stuck else ""
+    )
+    rows.append([path, what, "", "", "", note])
+    holders = [(child, below) for child, below in children if _holds_tensors(child)]
+    shown = children if holders and len(children) <= MOST_CHILDREN else holders[:MOST_CHILDREN]
+    # What needs attention is never hidden.
+    shown += [(c, t) for c, t in holders[MOST_CHILDREN:] if _needs_attention(c, t, policy)][
+        :MOST_CHILDREN
+    ]
+    for child, below in shown:
+        _describe(child, below, depth + 1, policy, target, rows)
+    if holders and len(shown) < len(children):
+        rows.append(
+            ["  " * (depth + 1) + f"... {len(children) - len(shown)} more", "", "", "", "", ""]
+        )
+
+
+def _visible_children(node: Any, trail: Trail) -> list[tuple[Any, Trail]]:
+    """The children, with those of a wrapper's own storage in its place."""
+    visible = []
+    for key, child in children_of(node):
+        below = trail[key]
+        if below.parts == trail.parts:
+            visible += _visible_children(child, below)
+        else:
+            visible.append((child, below))
+    return list({below.parts: (child, below) for child, below in reversed(visible)}.values())[::-1]
+
+
+def _plan(tensor: Tensor, trail: Trail, policy: Policy, target: torch.device | None) -> str:
+    steps = []
+    dtype = policy.dtype_for(tensor.dtype, trail.tags)
+    if dtype is not tensor.dtype:
+        steps.append(f"cast to {_name(dtype)}")
+        if dtype is torch.float16 and (value := overflowing_value(tensor)) is not None:
+            steps.append(
+                f"{'clamped' if policy.on_overflow == 'clamp' else 'OVERFLOWS'} ({value:g})"
+            )
+    elif policy.dtype_for(tensor.dtype, frozenset()) is not dtype:
+        steps.append("dtype kept")
+    if HOST in trail.tags:
+        steps.append("kept on host")
+    elif target is not None and tensor.device != target:
+        steps.append(f"to {target}")
+    return ", ".join(steps)
+
+
+def _needs_attention(node: Any, trail: Trail, policy: Policy) -> bool:
+    if isinstance(node, Tensor):
+        return "OVERFLOWS" in _plan(node, trail, policy, None)
+    children = children_of(node)
+    if not children:
+        return bool(_stuck(node, _SEARCH_DEPTH))
+    return any(_needs_attention(child, trail[key], policy) for key, child in children)
+
+
+def _holds_tensors(node: Any) -> bool:
+    if isinstance(node, Tensor):
+        return True
+    children = children_of(node)
+    return (
+        any(_holds_tensors(c) for _, c in children)
+        if children
+        else bool(_stuck(node, _SEARCH_DEPTH))
+    )
+
+
+def _stuck(node: Any, depth: int) -> list[str]:
+    """The attributes of an object that the walk does not enter, under which there are tensors."""
+    if depth == 0 or isinstance(node, (type, str, bytes, int, float)) or container_of(type(node)):
+        return []
+    container = Container(type(node))
+    opened, values = container.open(node)
+    return [
+        f".{getattr(key, 'names', [key])[-1]}"
+        for key, value in zip(container.keys(opened), values)
+        if tensors_in(value)
+        or _stuck(value, depth - 1)
+        or any(_stuck(c, depth - 1) for _, c in children_of(value))
+    ]
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.itemsize
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

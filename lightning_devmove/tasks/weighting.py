@@ -1,0 +1,45 @@
+"""Task weights that are learnt."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from .gather import LossShares
+from .task import Task
+
+
+class UncertaintyWeighting(nn.Module):
+    """Weights each task by its learnt precision (Kendall, Gal and Cipolla, 2018).
+
+    A step's loss is the sum of `exp(-s) * loss + s` over the tasks that have labels in it. Call
+    this from `combine_losses`, and give its parameters to the optimizer.
+
+    Args:
+        tasks: The tasks, or their names. Each column has a weight of its own.
+    """
+
+    def __init__(self, tasks: Iterable[Task | str]) -> None:
+        super().__init__()
+        names = [n for task in tasks for n in ((task,) if isinstance(task, str) else task.names)]
+        self._numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+        # One parameter each: in a vector, an idle task's entry would get a zero gradient, and
+        # with it the optimizer's decay and momentum.
+        self.log_variances = nn.ParameterList(nn.Parameter(torch.zeros(())) for _ in self._numbers)
+
+    def forward(self, shares: LossShares) -> Tensor:
+        if unknown := [name for name in shares.names if name not in self._numbers]:
+            raise ValueError(
+                f"UncertaintyWeighting must be given every task. It lacks {unknown[0]!r}."
+            )
+        parameters = list(self.log_variances.parameters())
+        chosen = torch.stack([parameters[self._numbers[name]] for name in shares.names])
+        chosen = chosen.to(shares.losses.dtype)
+        return (shares.losses * (-chosen).exp() + shares.fractions * chosen).sum()
+
+    def weights(self) -> dict[str, float]:
+        """The current weight of each task."""
+        values = torch.stack(list(self.log_variances)).detach().float().neg().exp()
+        return dict(zip(self._numbers, values.tolist()))

@@ -1,0 +1,140 @@
+"""One loop's predictions on their way from each batch to rank 0 or the disk."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning.pytorch.utilities import rank_zero_warn
+
+from .. import _private
+from ..batches.paths import parse
+from ..predictions import parquet
+from ..predictions.extract import all_rows, extra_column, labelled_rows
+from ..predictions.results import Results
+from ..predictions.stores import DiskStore, MemoryStore
+from ..predictions.table import Table, take_rows
+from ..tasks.measure import outputs_by_key
+from ..tasks.uids import read_uids
+from .first_batches import stage_of
+from .padding import loader_names
+from .pipeline import Pipeline
+from .row_indices import drawn_indices
+
+
+class Collection:
+    def __init__(
+        self, trainer: Any, output_dir: Path | None, keep: Sequence[str], order: str
+    ) -> None:
+        run = Pipeline.of(trainer).tasks
+        assert run is not None
+        self._run, self._keep, self._order = run, keep, order
+        self._stage, self._loader_names = stage_of(trainer), loader_names(trainer)
+        self._loaders = _private.active_fetcher(trainer).combined_loader.flattened
+        if len(self._loaders) > len(self._loader_names):
+            raise ValueError(
+                "PredictionCollector needs loaders that take turns. Found a CombinedLoader that "
+                "merges their batches: use mode='sequential'."
+            )
+        self._columns = {task.name: task.columns for task in run.state.tasks.tasks}
+        if clash := set(keep) & self._columns.keys():
+            raise ValueError(f"keep is for outputs that are no task's name. Found {min(clash)!r}.")
+        self._columns |= dict.fromkeys(keep)
+        self._rows_seen: Counter[int] = Counter()
+        self._store = MemoryStore() if output_dir is None else self._disk_store(output_dir)
+
+    def add(self, step_output: Any, batch: Any) -> None:
+        item = self._run.item
+        assert item is not None
+        indices = drawn_indices(self._loaders[item.loader], item.index)
+        ids: Table | None = None
+        for name, is_active, table in self._extract(step_output):
+            count = len(next(iter(table.values())) if is_active is None else is_active)
+            if ids is None:
+                ids = self._identify(batch, item.loader, indices, count)
+            if count != len(ids["row"]):
+                raise ValueError(
+                    f"{name!r} must have one entry for each of the batch's {len(ids['row'])} rows. "
+                    f"Found {count}."
+                )
+            own = ids if is_active is None else take_rows(ids, np.flatnonzero(is_active))
+            if len(own["row"]):
+                self._store.add(name, own | table)
+
+    def finish(self, collector_id: str) -> Results:
+        ranks, store = self._run.ranks, self._store
+        by_rank = ranks.gather(store.close()) or []
+        parts = {n: [part for rank in by_rank for part in rank.get(n, ())] for n in self._columns}
+        parts = {name: found for name, found in parts.items() if found}
+        if by_rank and (missing := [key for key in self._keep if key not in parts]):
+            rank_zero_warn(f"PredictionCollector was to keep {missing}, but no output has them.")
+        if not isinstance(store, DiskStore):
+            columns = {name: self._columns[name] for name in parts}
+            return Results(columns, parts.__getitem__, self._loader_names, self._order)
+        manifest = {
+            "collector": collector_id,
+            "order": self._order,
+            "loaders": self._loader_names,
+            "outputs": {n: {"columns": self._columns[n], "files": f} for n, f in parts.items()},
+        }
+        run = ranks.from_first(lambda: parquet.finish_run(store.folder, self._stage, manifest).name)
+        return parquet.load(store.folder.parent / run, None)
+
+    def abandon(self) -> None:
+        if isinstance(self._store, DiskStore) and self._run.ranks.own == 0:
+            parquet.discard_run(self._store.folder)
+
+    def _extract(self, step_output: Any) -> Iterator[tuple[str, np.ndarray | None, Table]]:
+        tasks, measurement = self._run.state.tasks, self._run.measurement
+        if self._stage == "predict":
+            outputs = outputs_by_key(tasks, step_output)
+            for task in tasks.tasks:
+                if outputs.get(task.output) is not None:
+                    yield task.name, None, all_rows(task, outputs[task.output])
+        elif measurement is None:
+            return
+        else:
+            outputs = measurement.outputs
+            for number, task in enumerate(tasks.tasks):
+                if (found := labelled_rows(measurement, number)) is not None:
+                    yield task.name, *found
+        for key in self._keep:
+            if outputs.get(key) is not None:
+                yield key, None, {"values": extra_column(key, outputs[key])}
+
+    def _identify(self, batch: Any, loader: int, indices: np.ndarray | None, count: int) -> Table:
+        ranks, uid = self._run.ranks, self._run.module.uid
+        if indices is None:
+            # Without indices, number the rows as if they had been dealt to the ranks in turn.
+            indices = (self._rows_seen[loader] + np.arange(count)) * ranks.count + ranks.own
+            self._rows_seen[loader] += count
+        elif len(indices) != count:
+            if self._order != "uid":
+                raise ValueError(
+                    f"The sampler drew {len(indices)} rows, but the batch gave {count}. If the "
+                    "collate function drops or adds rows, set `uid` and pass order='uid'."
+                )
+            indices = np.full(count, -1)
+        uids = indices if uid is None else _as_array(read_uids(batch, parse(uid), count))
+        return {"loader": np.full(count, loader, dtype=np.int32), "row": indices, "uid": uids}
+
+    def _disk_store(self, output_dir: Path) -> DiskStore:
+        ranks = self._run.ranks
+        folder = output_dir / ranks.from_first(lambda: parquet.start_run(output_dir))
+        if not folder.is_dir():
+            raise ValueError(
+                f"output_dir must be shared by all nodes. Rank {ranks.own} lacks {folder}."
+            )
+        return DiskStore(folder, ranks.own, {name: n for n, name in enumerate(self._columns)})
+
+
+def _as_array(uids: list[Any]) -> np.ndarray:
+    if all(isinstance(uid, str) for uid in uids):
+        return np.array(uids, dtype=object)
+    array = np.array(uids)
+    if array.ndim != 1 or array.dtype.kind not in "iuf":
+        raise ValueError(f"Uids must be all strings or all integers. Found {uids[:5]}.")
+    return array

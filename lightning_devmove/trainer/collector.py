@@ -1,0 +1,114 @@
+"""The callback that collects predictions."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from .. import _private
+from ..predictions import parquet
+from ..predictions.results import Results
+from .collection import Collection
+from .multitask_mixin import MultiTaskMixin
+from .namespaces import Callback
+from .pipeline import Pipeline
+from .row_indices import record_indices
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_NOTHING = Results({}, lambda name: [], [], "dataset")
+
+
+class PredictionCollector(Callback):
+    """Collects the labelled rows in validate and test, and all rows in predict, each once.
+
+    Args:
+        output_dir: Where to stream the results as Parquet, in place of keeping them in memory.
+        keep: The keys of other outputs of `forward` to collect, such as embeddings.
+        order: "dataset", or "uid" for a collate function that reorders or drops rows.
+    """
+
+    def __init__(
+        self,
+        output_dir: str | os.PathLike[str] | None = None,
+        keep: str | Sequence[str] = (),
+        order: Literal["dataset", "uid"] = "dataset",
+    ) -> None:
+        if order not in ("dataset", "uid"):
+            raise ValueError(f"order must be 'dataset' or 'uid'. Found {order!r}.")
+        if "://" in str(output_dir):
+            raise ValueError(f"output_dir must be a local or mounted folder. Found {output_dir!r}.")
+        self.output_dir = None if output_dir is None else Path(output_dir).expanduser().absolute()
+        self.keep = [keep] if isinstance(keep, str) else list(keep)
+        self.order = order
+        self._id = uuid.uuid4().hex
+        self._collection: Collection | None = None
+        self._results: Results | None = None
+
+    @property
+    def results(self) -> Results:
+        """The latest loop's predictions by name. Without `output_dir`, only rank 0 has them."""
+        if self._results is not None or self.output_dir is None:
+            return _NOTHING if self._results is None else self._results
+        # Under ddp_spawn this copy of the callback saw no run, but its twins signed their files.
+        for run in parquet.finished_runs(self.output_dir):
+            if parquet.read_manifest(run)["collector"] == self._id:
+                return self.load(run)
+        return _NOTHING
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], stage: str | None = None) -> Results:
+        """Read a run's folder, or an output folder's latest run of "val", "test" or "predict"."""
+        return parquet.load(Path(path).expanduser(), stage)
+
+    def to_pandas(self) -> pd.DataFrame:
+        return self.results.to_pandas()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if not isinstance(pl_module, MultiTaskMixin):
+            raise TypeError(
+                f"PredictionCollector needs a MultiTaskMixin. Found {type(pl_module).__name__}."
+            )
+        if self.order == "uid" and pl_module.uid is None:
+            raise ValueError("order='uid' needs the module's `uid` to name the ids. Found None.")
+        if self.output_dir is not None:
+            parquet.require_pyarrow()
+        elif _private.spawns_processes(trainer):
+            raise ValueError(
+                "Results in memory are lost with a spawned process. Give PredictionCollector an "
+                "output_dir, or use strategy='ddp'."
+            )
+        pipeline = Pipeline.of(trainer)
+        record_indices(trainer, pipeline.patches)
+        pipeline.patches.on_undo(self._abandon)
+
+    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._results = _NOTHING
+            self._collection = Collection(trainer, self.output_dir, self.keep, self.order)
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any
+    ) -> None:
+        if self._collection is not None:
+            self._collection.add(outputs, batch)
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._collection is not None:
+            self._results, self._collection = self._collection.finish(self._id), None
+
+    on_test_epoch_start = on_predict_epoch_start = on_validation_epoch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_collection": None, "_results": None}
+
+    def _abandon(self) -> None:
+        if self._collection is not None:
+            self._collection.abandon()
+            self._collection = None

@@ -1,0 +1,120 @@
+"""The callback that shows where a training step's time goes."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from typing import Any
+
+from torch import Tensor
+
+from .. import _private
+from ..batches.walk import apply_to_sample
+from ..patches import Patches
+from .lookahead import Item
+from .monitor_summary import summarise
+from .namespaces import Callback
+from .pipeline import Pipeline
+
+
+class TransferMonitor(Callback):
+    """Logs, under `transfer/`, each training batch's time and traffic, as this rank's host sees it.
+
+    It never waits for the device, so a device's work counts as computing only once the host has
+    to wait for it.
+
+    Args:
+        summary: Whether to print a table, and the change most likely to help, after training.
+    """
+
+    def __init__(self, summary: bool = True) -> None:
+        self.summary = summary
+        self.totals: dict[str, float] = defaultdict(float)
+        self._patches = Patches()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        _private.check_lightning(trainer)
+        self.totals = defaultdict(float)
+        self._logged: dict[str, float] = {}
+        self._mark = time.perf_counter()
+        move = trainer.strategy.batch_to_device
+
+        def timed_move(batch: Any, *args: Any, **kwargs: Any) -> Any:
+            if not (trainer.training and _private.is_called_by_a_loop(pl_module)):
+                return move(batch, *args, **kwargs)
+            pipeline = Pipeline.find(trainer)
+            host_tensors = self._count(batch.batch if isinstance(batch, Item) else batch)
+            copies, fetching = (
+                (0, 0.0) if pipeline is None else (pipeline.copies, pipeline.fetch_seconds)
+            )
+            self._lap("wait")
+            moved = move(batch, *args, **kwargs)
+            self._lap("move")
+            if pipeline is not None:  # it may have waited for later batches
+                self.totals["wait"] += pipeline.fetch_seconds - fetching
+                self.totals["move"] -= pipeline.fetch_seconds - fetching
+            if pipeline is not None and pipeline.moves_batches:
+                self.totals["copies"] += pipeline.copies - copies
+            elif trainer.strategy.root_device.type != "cpu":
+                self.totals["copies"] += host_tensors
+            return moved
+
+        self._patches.set(trainer.strategy, "batch_to_device", timed_move)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        self._lap("compute")
+        self.totals["batches"] += 1
+        pipeline = Pipeline.find(trainer)
+        item = pipeline.tasks.item if pipeline is not None and pipeline.tasks is not None else None
+        if item is not None and item.survey is not None:
+            self.totals["labels"] += int(item.survey.found.sum())
+        if (
+            trainer.loggers
+            and _private.is_logging_step(trainer)
+            and not _private.is_accumulating(trainer)
+        ):
+            _private.log_to_loggers(trainer, self._since_last_log())
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._mark = time.perf_counter()
+
+    on_validation_end = on_train_epoch_start
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._patches.undo()
+        if self.summary and self.totals["batches"]:
+            trainer.print(summarise(self.totals, trainer))
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._patches.undo()
+
+    def _lap(self, name: str) -> None:
+        now = time.perf_counter()
+        self.totals[name] += now - self._mark
+        self._mark = now
+
+    def _count(self, batch: Any) -> int:
+        tensors: list[Tensor] = []
+        apply_to_sample(tensors.append, batch)
+        on_host = [tensor for tensor in tensors if tensor.is_cpu]
+        self.totals["bytes"] += sum(tensor.numel() * tensor.itemsize for tensor in on_host)
+        self.totals["rows"] += next((tensor.size(0) for tensor in tensors if tensor.ndim), 0)
+        return len(on_host)
+
+    def _since_last_log(self) -> dict[str, float]:
+        totals, logged, self._logged = self.totals, self._logged, dict(self.totals)
+        recent = defaultdict(float, {name: totals[name] - logged.get(name, 0) for name in totals})
+        metrics = {
+            f"{name}_seconds": recent[name] / recent["batches"]
+            for name in ("wait", "move", "compute")
+        }
+        metrics |= {
+            f"{name}_per_batch": recent[name] / recent["batches"] for name in ("bytes", "copies")
+        }
+        elapsed = recent["wait"] + recent["move"] + recent["compute"]
+        metrics |= {
+            f"{name}_per_second": recent[name] / elapsed
+            for name in ("rows", "labels")
+            if totals[name]
+        }
+        return {f"transfer/{name}": value for name, value in metrics.items()}

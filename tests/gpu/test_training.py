@@ -1,0 +1,115 @@
+import os
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DistributedSampler
+
+from lightning_devmove import BatchTransfer, MulticlassTask, TransferMonitor
+
+from ..engines import check_fsdp
+from ..helpers import make_trainer
+from ..models import Net, assert_same_weights, chunks, loader, make_rows, train_plainly, weights_of
+from ..processes import run_ranks
+from ..test_collector import LOADERS, collect
+from ..test_multitask import Small, as_loader
+from ..test_scores import close_to, expected_figures
+
+ROWS = make_rows(43)
+
+
+class ForbidSyncs(L.Callback):
+    """From the end of the first training batch to the end of the last."""
+
+    def on_train_batch_end(self, trainer, *_):
+        torch.cuda.set_sync_debug_mode("default" if trainer.is_last_batch else "error")
+
+    def on_exception(self, *_):
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize(("accumulation", "prefetch"), [(1, 0), (3, 0), (1, 2), (3, 2)])
+def test_training_has_no_sync_and_gives_the_cpus_weights(accumulation, prefetch):
+    model = Net(skips_idle=True, with_metrics=True)
+    callbacks = [BatchTransfer(prefetch=prefetch), TransferMonitor(), ForbidSyncs()]
+    trainer = make_trainer(
+        accelerator="cuda", callbacks=callbacks, accumulate_grad_batches=accumulation
+    )
+    trainer.fit(model, loader(ROWS, 4))
+    assert_same_weights(weights_of(model), train_plainly(chunks(ROWS, 4 * accumulation))[0])
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("precision", ["32-true", "16-true", "bf16-true", "bf16-mixed"])
+def test_alike_heads_train_without_a_sync(precision):
+    labels = {name: torch.tensor([0, -100, 1, 1]) for name in "abc"}
+    model = Small(
+        [MulticlassTask(name) for name in "abc"],
+        lambda m, batch: dict(zip("abc", m.head(batch["x"]).split([2, 3, 4], 1))),
+        outputs=9,
+    )
+    model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), 0.5)
+    trainer = make_trainer(accelerator="cuda", precision=precision, callbacks=[ForbidSyncs()])
+    trainer.fit(model, as_loader(*[{"x": torch.eye(4), **labels}] * 30))
+    assert trainer.callback_metrics["train/loss"] < 1.5  # it starts near 3
+
+
+def test_a_class_out_of_range_is_caught_before_the_device_asserts():
+    model = Small([MulticlassTask("y")], lambda m, batch: m.head(batch["x"]))
+    with pytest.raises(ValueError, match="Found 3"):
+        make_trainer(accelerator="cuda").fit(
+            model, as_loader({"x": torch.eye(4), "y": torch.arange(4)})
+        )
+    assert torch.ones(1, device="cuda").item() == 1
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_scores(prefetch):
+    trainer = make_trainer(accelerator="cuda", callbacks=[BatchTransfer(prefetch=prefetch)])
+    found = trainer.test(Net(skips_idle=True, with_metrics=True), loader(ROWS, 4))
+    assert found == [close_to(expected_figures(ROWS, "test"))]
+
+
+def test_predictions():
+    collect(LOADERS["sorted"], accelerator="cuda")
+
+
+def on_gpus(ranks, backend):
+    """Under gloo the ranks share the first GPU, which NCCL does not allow."""
+    devices = [torch.device("cuda", rank * (backend == "nccl")) for rank in range(ranks)]
+    return {"parallel_devices": devices, "process_group_backend": backend}
+
+
+def check_ddp(ranks, backend):
+    class Checked(Net):
+        def forward(self, batch):
+            assert batch["id"].is_cpu and batch["x"].is_cuda
+            return super().forward(batch)
+
+    def make():
+        strategy = DDPStrategy(**on_gpus(ranks, backend))
+        options = {
+            "accumulate_grad_batches": 2,
+            "callbacks": [BatchTransfer(keep_on_host=["id"], prefetch=1)],
+        }
+        return make_trainer(accelerator="auto", devices="auto", strategy=strategy, **options)
+
+    model = Checked(skips_idle=True, with_metrics=True)
+    (found,) = make().test(model, loader(ROWS, 4), verbose=False)
+    assert found == close_to(expected_figures(ROWS, "test"))
+    sampler = DistributedSampler(ROWS, ranks, int(os.environ["LOCAL_RANK"]), shuffle=False)
+    make().fit(model, loader(ROWS, 2, sampler=sampler))
+    assert_same_weights(weights_of(model), train_plainly(chunks(ROWS, 4 * ranks))[0])
+
+
+@pytest.mark.parametrize(("ranks", "backend"), [(1, "nccl"), (2, "gloo"), (2, "nccl")])
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_distributed(engine, ranks, backend):
+    if backend == "nccl" and torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    if engine == "ddp":
+        run_ranks(ranks, check_ddp, ranks, backend, timeout=60)
+    else:
+        run_ranks(ranks, check_fsdp, ranks, on_gpus(ranks, backend), timeout=60)

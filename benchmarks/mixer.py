@@ -15,21 +15,26 @@ from lightning_devmove import BinaryTask, MulticlassTask
 from lightning_devmove.data.collator import TaskCollator
 from lightning_devmove.data.mixer import TaskMixer
 
-BATCHES = (160, 80, 40)
+BATCHES = (400, 200, 100)
 
 
 def in_memory(rows):
     return StackDataset(x=torch.randn(rows, 64), y=torch.randn(rows))
 
 
-class Augmented(Dataset):
-    """Draws from all three global generators, each of which the mixer must then swap."""
-
+class Noisy(Dataset):
     def __init__(self, rows):
         self.x = torch.randn(rows, 64)
 
     def __len__(self):
         return len(self.x)
+
+    def __getitem__(self, index):
+        return {"x": self.x[index] + torch.randn(64)}
+
+
+class NoisyThreeWays(Noisy):
+    """The worst case: the mixer must swap every global generator for every batch."""
 
     def __getitem__(self, index):
         return {"x": self.x[index] + torch.randn(64) * random.random() * np.random.rand()}
@@ -41,6 +46,14 @@ def drain(*loaders):
             pass
 
 
+def interleave_by_hand(loaders):
+    """The least that any mixing costs: no seeding, splitting or resuming."""
+    turns = [one for loader in loaders for one in [iter(loader)] * len(loader)]
+    random.shuffle(turns)
+    for batches in turns:
+        next(batches)
+
+
 def mixer_row(title, data, batch_size, **options):
     loaders = {
         str(count): DataLoader(data(count * batch_size), batch_size, shuffle=True, **options)
@@ -48,10 +61,11 @@ def mixer_row(title, data, batch_size, **options):
     }
     contenders = {
         "alone": partial(drain, *loaders.values()),
+        "by hand": partial(interleave_by_hand, loaders.values()),
         "mixed": partial(drain, TaskMixer(loaders)),
     }
-    alone, mixed = compare(contenders, rounds=31).values()
-    times = [show_time(seconds / sum(BATCHES)) for seconds in (alone, mixed)]
+    alone, by_hand, mixed = compare(contenders, rounds=11).values()
+    times = [show_time(seconds / sum(BATCHES)) for seconds in (alone, by_hand, mixed)]
     return [title, batch_size, *times, f"{mixed / alone - 1:+.1%}"]
 
 
@@ -75,11 +89,21 @@ def main():
         mixer_row("Tensors in memory", in_memory, 8),
         mixer_row("Tensors in memory", in_memory, 32),
         mixer_row("Tensors in memory", in_memory, 128),
-        mixer_row("Random augmentation", Augmented, 32),
+        mixer_row("Noise from torch", Noisy, 32),
+        mixer_row("Noise from torch, NumPy and random", NoisyThreeWays, 32),
         mixer_row("One persistent worker", in_memory, 32, num_workers=1, persistent_workers=True),
     ]
-    header = ["Loaders", "Batch size", "Alone", "Mixed", "Added"]
-    print_table("TaskMixer: time a batch, three shuffled loaders", header, rows)
+    header = [
+        "Loaders",
+        "Batch size",
+        "Alone",
+        "Interleaved by hand",
+        "TaskMixer",
+        "Added to alone",
+    ]
+    print_table(
+        "TaskMixer: time a batch, three shuffled loaders, 700 batches an epoch", header, rows
+    )
     print_table("Collating 32 rows", ["Collate function", "Time"], collator_rows())
 
 

@@ -169,6 +169,17 @@ def test_resuming_at_the_end_of_an_epoch(kind, validates, limits):
     assert_resumes(whole, 8, fit(kind, make_mixer(), "saved/step=8.ckpt", **options)[0])
 
 
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("validates", [False, True])
+def test_the_batch_size_may_change_at_the_end_of_an_epoch(batch_size, validates):
+    callback = saving(save_on_train_epoch_end=not validates)
+    fit(Plain, make_mixer(), None, validates, [callback], max_epochs=1)
+    resumed, _ = fit(Plain, make_mixer(batch_size), "saved/step=8.ckpt", validates, max_epochs=2)
+    mixer = make_mixer(batch_size)
+    mixer.set_epoch(1)
+    assert resumed.seen == [batch["id"].tolist() for batch in mixer]
+
+
 def test_resuming_after_a_validation_in_mid_epoch():
     options = {"validates": True, "val_check_interval": 3}
     whole, _ = fit(Plain, make_mixer(), callbacks=[saving()], **options)
@@ -187,6 +198,8 @@ def test_a_run_in_several_legs_of_max_steps(kind):
     assert torch.equal(leg.weights(), whole.weights())
 
 
+# What is left of a resumed epoch may all come from one loader.
+@pytest.mark.filterwarnings("ignore:.*matches nothing in any loader's first batch")
 @pytest.mark.parametrize("prefetches", [False, True])
 def test_resuming_while_batches_were_fetched_ahead(prefetches):
     def run(path=None, *callbacks, **options):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -86,7 +87,9 @@ class IndexedSource(Source):
         seed_for_workers = seed if self.loader.num_workers else None
         indices = _Indices(self._dealer, stint, first_pass, skipped, seed_for_workers)
         self._feed.indices = indices
-        with seeded(seed_of(seed), [self._copy]):
+        self._copy.generator.manual_seed(seed)  # from which torch draws the workers' first seeds
+        # Only a subclass can draw from other generators on starting.
+        with nullcontext() if type(self._copy) is DataLoader else seeded(seed_of(seed)):
             batches = iter(self._copy)
         for position in range(stint.start, stint.stop):
             if (batch := self._seeder.next(batches, seed + position, END)) is END:

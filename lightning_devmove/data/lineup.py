@@ -51,10 +51,12 @@ class Lineup:
         self._stints: list[Stint] = []
         self._epoch: Epoch | None = None
         self._is_compared = False
+        self._lengths: dict[Any, int] = {}
         self.measure()
 
     def measure(self) -> None:
         """Data sets may grow or shrink between epochs."""
+        self._epoch = None
         for source in self._sources:
             source.measure()
             if not source.length:
@@ -64,12 +66,14 @@ class Lineup:
                     "full batch for each rank.",
                 )
         lengths = {source.name: source.length for source in self._sources}
+        if lengths == self._lengths:
+            return
+        self._lengths = lengths
         self._quotas = self._schedule.quotas(list(lengths.values()))
         self.length = int(sum(self._quotas))
         self.description = (
             f"lengths {lengths}, seed {self._seed}, {self.share.ranks} ranks, {self._schedule}"
         )
-        self._epoch = None
 
     def epoch(self, number: int) -> Epoch:
         if self._epoch is None or self._epoch.number != number:

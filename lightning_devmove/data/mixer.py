@@ -107,6 +107,7 @@ class TaskMixer:
         return {
             "version": STATE_VERSION,
             "setup": lineup.description,
+            "length": lineup.length,
             "epoch": cursor.epoch,
             "lap": cursor.lap,
             "position": cursor.position,
@@ -172,18 +173,24 @@ class TaskMixer:
         """Move the cursor to the first batch. Returns the loaders' states; None if none is due."""
         asked = self._cursor.asked
         if fit is not None and asked is not None:
-            if fit.unloaded_state is not None and not self._cursor.is_loaded:
-                self.load_state_dict(fit.unloaded_state)
+            if "setup" in (state := fit.unloaded_state or {}) and not self._cursor.is_loaded:
+                self.load_state_dict(state)
                 self._cursor.ask(asked)
             if fit.done >= fit.limit:  # with max_steps, Lightning re-enters an epoch that is over
                 return None
-        saved = self._saved if self._cursor.is_loaded else None
-        self._cursor.begin(lineup.length, fit)
-        if saved is None or not self._cursor.position:
+        cursor, saved = self._cursor, self._saved
+        is_loaded = cursor.is_loaded
+        was_over = is_loaded and saved["position"] == saved["length"]
+        if was_over:
+            cursor.position = lineup.length  # which may have changed
+        place = cursor.epoch, cursor.position
+        cursor.begin(lineup.length, fit)
+        if not is_loaded or not cursor.position:
             return {}
-        if saved["setup"] != lineup.description:
+        if saved["setup"] != lineup.description and not was_over:
+            self.load_state_dict(saved)  # so that trying again fails again
             raise ValueError(
                 "To resume in mid-epoch, a TaskMixer must be set up as it was when saved, "
                 f"{saved['setup']}. Found {lineup.description}."
             )
-        return saved["loaders"] if saved["position"] == self._cursor.position else {}
+        return saved["loaders"] if (cursor.epoch, cursor.position) == place else {}

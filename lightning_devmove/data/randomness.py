@@ -14,7 +14,8 @@ from torch.utils.data import get_worker_info
 
 _GLOBAL = (torch.default_generator, random, np.random)
 _KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-_BATCHES_BETWEEN_LOOKS = 128
+_BATCHES_BETWEEN_LOOKS = 512
+_spares: list[np.random.MT19937] = []
 
 
 def seed_of(*key: Any) -> int:
@@ -27,7 +28,7 @@ def seeded(seed: int, owners: Iterable[Any] = ()) -> Iterator[None]:
     """Seed the global generators and those that `owners` hold, and put them all back after."""
     held = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
     generators = [*_GLOBAL, *(value for value in held if isinstance(value, _KINDS))]
-    states = [_state(generator) for generator in generators]
+    states = [_set_aside(generator) for generator in generators]
     try:
         for number, generator in enumerate(generators):
             _seed(generator, seed, number)
@@ -40,7 +41,7 @@ def seeded(seed: int, owners: Iterable[Any] = ()) -> Iterator[None]:
 class BatchSeeder:
     """Seeds each batch that is loaded in this process, and leaves the global generators as found.
 
-    Swapping all three generators costs as much as loading a small batch. So it is done now and
+    Swapping all three generators would add a tenth to a small batch's time. So it is done now and
     then, to see which of them the loader draws from, and in between only those are swapped.
     """
 
@@ -57,7 +58,7 @@ class BatchSeeder:
             return self._look(batches, seed, default)
         if not self._used:
             return next(batches, default)
-        states = [(generator, _state(generator)) for generator in self._used.values()]
+        states = [(generator, _set_aside(generator)) for generator in self._used.values()]
         try:
             for number, generator in self._used.items():
                 _seed(generator, seed, number)
@@ -117,14 +118,23 @@ def _seed(generator: Any, seed: int, number: int) -> None:
         generator.seed(seed)
 
 
-def _state(generator: Any) -> Any:
+def _set_aside(generator: Any) -> Any:
+    """What `_restore` needs."""
+    if generator is np.random:
+        # Copying NumPy's state out and back takes 100 times as long as swapping what holds it.
+        users = generator.get_bit_generator()
+        generator.set_bit_generator(_spares.pop() if _spares else np.random.MT19937(0))
+        return users
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
 
 
 def _restore(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
+    if generator is np.random:
+        _spares.append(generator.get_bit_generator())
+        generator.set_bit_generator(state)
+    elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):
         generator.setstate(state)

@@ -83,9 +83,9 @@ class Schedule:
 
     def turns(self, quotas: Sequence[Fraction], seed: int) -> np.ndarray:
         """For each batch of an epoch, the number of its loader."""
-        generator = np.random.RandomState(seed)
+        generator = np.random.default_rng(seed)
         # One random offset rounds every quota up or down, without bias and keeping the total.
-        offset = Fraction(generator.random_sample())
+        offset = Fraction(generator.random())
         counts = np.diff([0, *(math.floor(edge + offset) for edge in accumulate(quotas))])
         turns = np.repeat(np.arange(len(counts)), counts)
         if self.kind == "proportional":

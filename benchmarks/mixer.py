@@ -11,9 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, StackDataset, default_collate
 
 from benchmarks.timing import compare, print_table, show_time, start
-from lightning_devmove import BinaryTask, MulticlassTask
-from lightning_devmove.data.collator import TaskCollator
-from lightning_devmove.data.mixer import TaskMixer
+from lightning_devmove import BinaryTask, MulticlassTask, TaskCollator, TaskMixer
 
 BATCHES = (400, 200, 100)
 

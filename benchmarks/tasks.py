@@ -273,10 +273,10 @@ def epochs(device, timed, toxcast):
         {"ours": epoch(OursDense, *setup), "vectorised": epoch(PlainDense, *setup)}, rounds=15
     )
     rows.append(row("one dense task, small model", times))
-    scale = 8 if device == "cuda" else 1
-    labels = torch.randint(30_000, (64 * scale**2, 128))
+    scale = 4 if device == "cuda" else 1
+    labels = torch.randint(30_000, (64 * scale * (4 if device == "cuda" else 1), 128))
     labels = labels.masked_fill(torch.rand(labels.shape) > 0.15, -100)
-    setup = (64, 256, 30_000), device, torch.rand(*labels.shape, 64), labels, 16 * scale
+    setup = (64, 256, 30_000), device, torch.rand(*labels.shape, 64), labels, 32 * scale
     tokens = {"ours": epoch(OursTokens, *setup), "vectorised": epoch(PlainTokens, *setup)}
     rows.append(row("30,000-class token head, 15% labelled", timed(tokens, rounds=3)))
     print_table(
@@ -285,9 +285,7 @@ def epochs(device, timed, toxcast):
         rows,
     )
     ours, plain = (peak_bytes(function, device) / 2**20 for function in tokens.values())
-    print(
-        f"\nThe token head's peak memory: {ours:.0f} MiB against {plain:.0f} MiB ({ours / plain:.0%})."
-    )
+    print(f"\nToken head, peak memory: {ours:.0f} MiB, against {plain:.0f} MiB")
 
 
 if __name__ == "__main__":

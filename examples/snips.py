@@ -17,8 +17,7 @@ from torch.utils.data import DataLoader
 from torchmetrics.classification import MulticlassAccuracy
 from transformers import AutoModel, AutoTokenizer
 
-from lightning_devmove import MulticlassTask, MultiTaskMixin
-from lightning_devmove.data.collator import TaskCollator
+from lightning_devmove import MulticlassTask, MultiTaskMixin, TaskCollator
 
 
 class IntentsAndSlots(MultiTaskMixin, L.LightningModule):

@@ -16,8 +16,7 @@ from torch.utils.data import DataLoader, StackDataset, Subset
 from torchmetrics.classification import BinaryAUROC
 from torchmetrics.regression import PearsonCorrCoef
 
-from lightning_devmove import BinaryTask, MultiTaskMixin, RegressionTask
-from lightning_devmove.data.mixer import TaskMixer
+from lightning_devmove import BinaryTask, MultiTaskMixin, RegressionTask, TaskMixer
 
 ENDPOINTS = {
     "human_clearance": "LOG HLM_CLint (mL/min/kg)",

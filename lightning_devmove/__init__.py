@@ -3,6 +3,8 @@
 from .batches.describe import describe_batch
 from .batches.move import move_to_cpu, move_to_cuda, move_to_device
 from .batches.walk import apply_to_sample
+from .data.collator import TaskCollator
+from .data.mixer import TaskMixer
 from .precision.guard import LossScaleGuard
 from .precision.master_weights import MasterWeightsPrecision
 from .predictions.results import Predictions, Results
@@ -38,6 +40,8 @@ __all__ = [
     "Scores",
     "SliceAwareHead",
     "Task",
+    "TaskCollator",
+    "TaskMixer",
     "TransferMixin",
     "TransferMonitor",
     "UncertaintyWeighting",

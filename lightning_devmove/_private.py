@@ -1,4 +1,4 @@
-"""Every use of a private name of torch, torchmetrics or Lightning.
+"""Every use of a private name of torch, torchdata, torchmetrics or Lightning.
 
 Nothing here imports Lightning: its objects are passed in, from either of its two packages.
 The tests named test_*contracts.py check what each function assumes.
@@ -6,34 +6,21 @@ The tests named test_*contracts.py check what each function assumes.
 
 from __future__ import annotations
 
+import copy
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
+from torch.utils.data import DataLoader
 
 from .patches import Patches
 
 # torch
-
-
-def is_plain_host_tensor(tensor: Tensor) -> bool:
-    """Dense, outside autograd, and with no lazy conjugation, wrapper or other hidden meaning."""
-    if type(tensor) is not Tensor or tensor.requires_grad:
-        return False
-    return torch._C._dispatch_keys(tensor).raw_repr() in _plain_dispatch_keys()
-
-
-@functools.cache
-def _plain_dispatch_keys() -> tuple[int, ...]:
-    keys = []
-    for is_inference in (False, True):
-        with torch.inference_mode(is_inference):
-            keys.append(torch._C._dispatch_keys(torch.empty(0, device="cpu")).raw_repr())
-    return tuple(keys)
 
 
 def clone_all(byte_tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -88,6 +75,15 @@ def overflow_flags(scaler: Any, optimizer: Any) -> Iterable[Tensor]:
     return scaler._found_inf_per_device(optimizer).values()
 
 
+def unstarted_copy(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
+    """A loader of the same class and settings, without the original's workers or saved state."""
+    clone = copy.copy(loader)
+    started = {"_iterator": None, "_initial_iter_for_state_dict": False, "next_iter_state": None}
+    own = vars(clone)
+    own.update({name: value for name, value in started.items() if name in own}, **attributes)
+    return clone
+
+
 # torchmetrics
 
 
@@ -113,6 +109,7 @@ def set_merged_states(metric: Any, by_rank: Sequence[dict[str, Any]]) -> None:
 _NEEDED = (
     "_active_loop",
     "_run_stage",
+    "_accelerator_connector.use_distributed_sampler",
     "_data_connector._datahook_selector.get_instance",
     "_logger_connector._callback_metrics",
     "_logger_connector._logged_metrics",
@@ -120,6 +117,7 @@ _NEEDED = (
     "_logger_connector.should_update_logs",
     "_logger_connector.log_metrics",
     "fit_loop._combined_loader",
+    "fit_loop._combined_loader_states_to_load",
     "fit_loop._data_fetcher",
     "fit_loop._should_accumulate",
     "fit_loop.epoch_loop._batches_that_stepped",
@@ -306,3 +304,54 @@ def wrap_result_printing(trainer: Any, patches: Patches, wrap: Callable[[Any], A
     """Wrap `(results_by_loader, stage)`, which prints the table after validate and test."""
     for loop in (trainer.validate_loop, trainer.test_loop):
         patches.set(loop, "_print_results", wrap(loop._print_results))
+
+
+class FitProgress(NamedTuple):
+    """Where the fit loop that is asking for a batch takes itself to be.
+
+    Attributes:
+        done: The batches of this epoch that it has completed.
+        limit: The batches in its epochs.
+        unloaded_state: The loader's state in the checkpoint that it is resuming from, if it did
+            not load it, as happens once `estimated_stepping_batches` has set up the loaders.
+        splits_rows: The Trainer's `use_distributed_sampler`.
+    """
+
+    done: int
+    limit: float
+    unloaded_state: dict[str, Any] | None
+    splits_rows: bool
+
+
+def fit_progress(loader: Any) -> FitProgress | None:
+    """None unless Lightning's fit loop is fetching from `loader` at this moment.
+
+    Lightning tells a loader only the epoch's number. That is one higher than the saved one both
+    when an epoch was finished and when `max_steps` broke it off and it is to go on. A plain
+    module has no hook of ours, so the call stack is the only way to the loop.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        loop = frame.f_locals.get("self") if frame.f_code.co_name == "advance" else None
+        if loop is not None and hasattr(loop, "batch_progress") and hasattr(loop, "val_loop"):
+            return _progress_of(loop, loader)
+        frame = frame.f_back
+    return None
+
+
+def _progress_of(epoch_loop: Any, loader: Any) -> FitProgress | None:
+    trainer = epoch_loop.trainer
+    fit_loop = trainer.fit_loop
+    stateful = [
+        one
+        for one in fit_loop._combined_loader.flattened
+        if hasattr(one, "state_dict") and hasattr(one, "load_state_dict")
+    ]
+    if not any(one is loader for one in stateful):
+        return None
+    is_resuming = fit_loop.restarting or getattr(fit_loop, "is_resuming", False)
+    states = fit_loop._combined_loader_states_to_load if is_resuming else []
+    state = next((state for one, state in zip(stateful, states) if one is loader), None)
+    done = epoch_loop.batch_progress.current.completed
+    splits_rows = trainer._accelerator_connector.use_distributed_sampler
+    return FitProgress(done, trainer.num_training_batches, state, splits_rows)

@@ -19,9 +19,9 @@ from lightning_devmove import (
     MulticlassTask,
     MultiTaskMixin,
     RegressionTask,
+    TaskCollator,
     gather_losses,
 )
-from lightning_devmove.data.collator import TaskCollator
 from tests.helpers import make_trainer
 
 NAN = float("nan")

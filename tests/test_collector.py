@@ -205,7 +205,7 @@ def test_the_files_are_plain_parquet_with_a_format_version():
     )
     manifest = Path("out/0002-predict/manifest.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
-    with pytest.raises(ValueError, match="version 1. Found 99"):
+    with pytest.raises(ValueError, match=r"version 1\. Found 99"):
         PredictionCollector.load("out")
 
 

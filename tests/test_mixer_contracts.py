@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning_devmove.data.private_names import fit_progress, unstarted_copy
+from lightning_devmove._private import fit_progress, unstarted_copy
 from tests.helpers import make_trainer
 
 
@@ -34,7 +34,7 @@ class Watcher:
 
     def __iter__(self):
         for _ in range(5):
-            self.seen.append(fit_progress(self))
+            self.seen.append(fit_progress(self) and fit_progress(self)[:3])
             assert fit_progress(Watcher()) is None
             yield torch.ones(1)
 

@@ -11,8 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning_devmove import BatchTransfer, MultiTaskMixin, RegressionTask
-from lightning_devmove.data.mixer import TaskMixer
+from lightning_devmove import BatchTransfer, MultiTaskMixin, RegressionTask, TaskMixer
 from lightning_devmove.trainer.pipeline import Pipeline
 from tests.helpers import make_trainer
 from tests.processes import run_ranks
@@ -198,8 +197,6 @@ def test_a_run_in_several_legs_of_max_steps(kind):
     assert torch.equal(leg.weights(), whole.weights())
 
 
-# What is left of a resumed epoch may all come from one loader.
-@pytest.mark.filterwarnings("ignore:.*matches nothing in any loader's first batch")
 @pytest.mark.parametrize("prefetches", [False, True])
 def test_resuming_while_batches_were_fetched_ahead(prefetches):
     def run(path=None, *callbacks, **options):
@@ -293,3 +290,18 @@ def test_two_ranks_equal_one_process_and_resume():
         found = [scores[f"test/{name}/loss"] for name in SIZES]
         assert found == pytest.approx(mean_errors(reference))
         assert "seed 0" in error and "seed 1" in error
+
+
+def test_scoring_a_mixer_draws_no_warning_of_labels_that_come_later():
+    (result,) = make_trainer().test(Mixed(), make_mixer(schedule="sequential"))
+    assert result["test/b/loss"] > 0
+
+
+def fit_with_lightnings_splitting_off():
+    trainer = make_trainer(strategy="ddp", devices=2, use_distributed_sampler=False)
+    trainer.fit(Mixed(), make_mixer())
+
+
+def test_rows_that_may_have_been_split_by_hand_are_not_split_again():
+    errors = run_ranks(2, fit_with_lightnings_splitting_off, may_fail=True)
+    assert all("name it in already_sharded" in error for error in errors)

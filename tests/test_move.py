@@ -89,7 +89,9 @@ def selects(pattern, path):
     return bool(path) and fnmatch.fnmatch(path[0], pattern[0]) and selects(pattern[1:], path[1:])
 
 
-@given(st.lists(st.lists(st.sampled_from(["a", "b", "*", "**"]), min_size=1, max_size=4), max_size=3))
+@given(
+    st.lists(st.lists(st.sampled_from(["a", "b", "*", "**"]), min_size=1, max_size=4), max_size=3)
+)
 def test_patterns_select_what_a_naive_matcher_does(patterns):
     batch = {i: {j: {k: torch.ones(1) for k in "ab"} for j in "ab"} for i in "ab"}
     moved = move_to_device(batch, "meta", keep_on_host=[".".join(p) for p in patterns])
@@ -143,11 +145,16 @@ def test_awkward_tensors_survive_a_cast():
 shapes = st.lists(st.sampled_from([1, 2, 3, 17, 40]), max_size=3)
 
 
-@given(st.lists(st.tuples(st.sampled_from(DTYPES), shapes, st.integers(1, 5)), min_size=1, max_size=12))
+@given(
+    st.lists(st.tuples(st.sampled_from(DTYPES), shapes, st.integers(1, 5)), min_size=1, max_size=12)
+)
 def test_packing_keeps_every_bit(specs):
     tensors = [random_tensor(dtype, shape) for dtype, shape, copies in specs for _ in range(copies)]
     tensors = [tensor.t() if tensor.ndim == 2 else tensor for tensor in tensors]
-    tensors = [tensor for tensor in tensors if pack.is_packable(tensor)] or [torch.ones(1)]
-    moved = pack.send_packed(tensors, torch.device("cpu"))
+    tensors = [tensor for tensor in tensors if tensor.nbytes <= pack.SMALL_BYTES]
+    tensors += torch.ones(1), torch.rand(2, dtype=torch.complex64).conj()
+    packed = pack.send_packed(tensors, torch.device("cpu"))
+    moved = [packed.pop(id(tensor)) for tensor in tensors]
+    assert not packed
     assert_packed_like_ordinary(tensors, moved)
     torch.save(moved, io.BytesIO())

@@ -134,7 +134,7 @@ def test_active_gives_counts_and_masks_by_task_and_column():
         for name in ("y", "y/a", "other"):
             active = model.active[name]
             seen[name] = bool(active), active.count, active.mask.tolist()
-        with pytest.raises(KeyError, match="no task named 'z'.*'y'"):
+        with pytest.raises(KeyError, match=r"no task named 'z'.*'y'"):
             model.active["z"]
         return {"y": model.head(batch["x"])}
 
@@ -228,7 +228,8 @@ def test_a_step_that_fetches_its_own_batches_is_refused():
 
 def test_class_weights_first_used_in_inference_mode_can_train():
     model, rows = Net(), make_rows(8)
-    model.configure_tasks = lambda tasks=model.configure_tasks(): tasks
+    tasks = model.configure_tasks()
+    model.configure_tasks = lambda: tasks
     trainer = make_trainer()
     trainer.validate(model, loader(rows, 4))
     trainer.fit(model, loader(rows, 4))

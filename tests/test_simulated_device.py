@@ -47,8 +47,14 @@ def fit(model, data, *callbacks, ckpt_path=None, **options):
 def move_every_dtype():
     from transformers import BatchEncoding
 
-    tensors = [random_tensor(dtype, shape) for dtype in DTYPES for shape in ([], [3], [2, 5], [2, 5])]
-    batch = {"small": tensors, "text": BatchEncoding({"ids": torch.ones(3)}), "large": torch.rand(99_000)}
+    tensors = [
+        random_tensor(dtype, shape) for dtype in DTYPES for shape in ([], [3], [2, 5], [2, 5])
+    ]
+    batch = {
+        "small": tensors,
+        "text": BatchEncoding({"ids": torch.ones(3)}),
+        "large": torch.rand(200_000),
+    }
     moved = move_to_device(batch, "sim", dtype=torch.half)
     assert (sim.events["copies"], sim.events["syncs"]) == (2, 0)
     expected = [t.half() if t.dtype is torch.float32 else t for t in tensors]
@@ -102,7 +108,14 @@ def resume_with_prefetch():
     trainer.save_checkpoint("after.ckpt")
     resumed = []
     for path in ("step=2.ckpt", "after.ckpt"):
-        steps, _ = fit(Net(), StatefulDataLoader(rows, batch_size=4), callback, ckpt_path=path, max_steps=6, max_epochs=-1)
+        steps, _ = fit(
+            Net(),
+            StatefulDataLoader(rows, batch_size=4),
+            callback,
+            ckpt_path=path,
+            max_steps=6,
+            max_epochs=-1,
+        )
         resumed.append([ids[0] for ids in steps.ids])
     return resumed
 

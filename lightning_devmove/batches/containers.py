@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import inspect
 from collections import ChainMap, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from types import MappingProxyType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -42,6 +42,22 @@ class Container:
         }
         self.has_to = callable(getattr(cls, "to", None))
         self.to_options = {"non_blocking": True} if self.has_to and _can_defer(cls) else {}
+        # All its state is in its `__dict__`, and is reached by attribute.
+        self.is_record = (
+            type(self) is Container
+            and cls.__dictoffset__ != 0
+            and not (self.slots or self.has_to or issubclass(cls, (Mapping, Sequence, Set)))
+        )
+        # The nearest `__new__` that is not written in Python, and so takes no arguments.
+        self._new: Any = next(b.__new__ for b in cls.__mro__ if inspect.isbuiltin(b.__new__))
+
+    def has_private_names(self, record: Any) -> bool:
+        return " _" in " " + " ".join(record.__dict__)
+
+    def with_attributes(self, attributes: dict[str, Any]) -> Any:
+        record = self._new(self.cls)
+        record.__dict__.update(attributes)
+        return record
 
     def open(self, node: Any) -> tuple[Any, list[Any]]:
         """The object to pass to `keys` and `rebuild`, and its children."""
@@ -80,7 +96,7 @@ class Container:
     def _allocate(self, node: Any, items: list[Any]) -> Any:
         cls, native = self.cls, self.native
         if native is None:
-            return _allocator(cls)(cls)
+            return self._new(cls)
         if hasattr(cls, "n_fields"):  # a struct sequence, such as torch.return_types.max
             return cls(items)
         if native in (tuple, frozenset):
@@ -199,12 +215,6 @@ def _own_dict(node: Any) -> Any:
         return object.__getattribute__(node, "__dict__")
     except AttributeError:
         return {}
-
-
-@functools.lru_cache(maxsize=1024)
-def _allocator(cls: type) -> Callable[[type], Any]:
-    """The nearest `__new__` that is not written in Python, and so takes no arguments."""
-    return next(base.__new__ for base in cls.__mro__ if inspect.isbuiltin(base.__new__))
 
 
 def _can_defer(cls: Any) -> bool:

@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 def resolve_device(device: Device) -> torch.device:
     """`device` with its index filled in. It is an error if the device is not there."""
     found = _existing(device)
-    if found.index is None and found.type not in ("cpu", "meta"):
+    if found is not CPU and found.index is None and found.type != "meta":
         current = getattr(getattr(torch, found.type, None), "current_device", None)
         return torch.device(found.type, current() if current else 0)
     return found

@@ -13,13 +13,9 @@ from .devices import CPU, Device, resolve_device
 from .paths import Paths, parse_all
 from .policy import OnOverflow, Policy, floating_dtype
 from .transfer import Sent, Transfer
-from .walk import Batch, apply_to_sample, walk
+from .walk import Batch, NotOnHost, apply_to_sample, walk
 
 _PLAIN = Policy()
-
-
-class _NotPlain(Exception):
-    pass
 
 
 def move_to_device(
@@ -69,10 +65,10 @@ def send(
     ahead: bool = False,
 ) -> Sent:
     """Move `batch` and `extras`, skipping the pipeline where all is on the CPU and stays so."""
-    if not policy.casts and (device is CPU or device.type == "cpu"):
+    if device is CPU and not policy.casts:
         try:
-            return walk(batch, _already_on_host, None, _give_up), extras, 0
-        except _NotPlain:
+            return walk(batch, None, None, _give_up), extras, 0
+        except NotOnHost:
             pass
     return Transfer(device, policy, ahead).run(batch, extras)
 
@@ -97,14 +93,8 @@ def _hashable(paths: Any) -> Any:
     return tuple([tuple(path) if type(path) is list else path for path in paths])
 
 
-def _already_on_host(tensor: Tensor) -> Tensor:
-    if tensor.is_cpu:
-        return tensor
-    raise _NotPlain
-
-
 def _give_up(*_: Any) -> None:
-    raise _NotPlain
+    raise NotOnHost  # an object with `.to` may hold what the walk cannot see
 
 
 def _widen_half(tensor: Tensor) -> Tensor:

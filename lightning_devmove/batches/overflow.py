@@ -9,18 +9,21 @@ LARGEST = torch.finfo(torch.float16).max
 _ROUNDS_TO_INFINITY = 65520.0
 
 
-def overflowing_value(tensor: Tensor) -> float | None:
-    """A finite value of `tensor` that would become infinite in float16, if there is one."""
+def overflowing_value(tensor: Tensor, cast: Tensor | None = None) -> float | None:
+    """A finite value of `tensor` that would become infinite in float16, if there is one.
+
+    Its `cast` to float16, if that is on the host, is half as much to read.
+    """
     if tensor.is_meta:
         return None
-    values = _stored_values(tensor.detach() if tensor.requires_grad else tensor)
+    values = _stored_values(cast if cast is not None and cast.is_cpu else tensor)
     if values.numel() == 0:
         return None
     low, high = torch.aminmax(values)
     if low.item() > -_ROUNDS_TO_INFINITY and high.item() < _ROUNDS_TO_INFINITY:
         return None
     # NaN and true infinities also end up here, and are not overflows.
-    worst = values.nan_to_num(0.0, 0.0, 0.0).abs_().max().item()
+    worst = _stored_values(tensor).nan_to_num(0.0, 0.0, 0.0).abs_().max().item()
     return worst if worst >= _ROUNDS_TO_INFINITY else None
 
 
@@ -35,6 +38,8 @@ def saturate(tensor: Tensor) -> Tensor:
 
 
 def _stored_values(tensor: Tensor) -> Tensor:
+    if tensor.requires_grad:
+        tensor = tensor.detach()
     if tensor.is_sparse:
         return tensor.coalesce().values()
     if tensor.is_nested or tensor.layout is not torch.strided:

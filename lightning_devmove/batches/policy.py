@@ -35,6 +35,10 @@ class Policy:
         return self.dtype is not None or self.precision is not None
 
     @cached_property
+    def goes_by_path(self) -> bool:
+        return bool(self.keep_on_host or (self.casts and self.keep_dtype))
+
+    @cached_property
     def root(self) -> Place:
         on_host = [(HOST, parts) for parts in self.keep_on_host]
         return Place.root(on_host + [(EXACT, parts) for parts in self.keep_dtype])

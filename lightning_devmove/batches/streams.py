@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .walk import apply_to_sample
+from .walk import visit
 
 Result = TypeVar("Result")
 
@@ -33,11 +33,10 @@ class SideStream:
         current = torch.cuda.current_stream(self._device)
         current.wait_event(event)
 
-        def claim(tensor: Tensor) -> Tensor:
+        def claim(tensor: Tensor) -> None:
             # Otherwise the allocator gives a freed block straight back to the side stream, which
             # overwrites it while kernels queued on this one still have to read it.
             if tensor.is_cuda:
                 tensor.record_stream(current)
-            return tensor
 
-        apply_to_sample(claim, tensors)
+        visit(tensors, claim)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +11,19 @@ from torch import Tensor
 
 from .containers import Container
 from .overflow import LARGEST, overflowing_value, saturate
-from .pack import SMALL_BYTES, is_packable, send_packed
+from .pack import SMALL_BYTES, TINY_BYTES, send_packed
 from .paths import Parts, Place, Trail, show
 from .policy import HOST, Policy
-from .walk import enter, tensors_in, walk
+from .walk import Visited, enter, tensors_in, visit, walk
 
 # The moved batch, the moved extras, and the number of copies from the host that we made.
 Sent = tuple[Any, Sequence[Tensor], int]
+
+_NOWHERE = Place.root(())
+_OVERFLOW = (
+    f"would overflow: float16 holds magnitudes up to {LARGEST:g}. Found {{:g}}. Rescale it, list "
+    "it in keep_dtype, use bfloat16, or pass on_overflow='clamp'."
+)
 
 
 class _Refused(Exception):
@@ -31,127 +37,128 @@ class Transfer:
     pageable memory makes the host wait.
     """
 
-    __slots__ = ("ahead", "copies", "device", "pending", "policy", "sent", "to_host")
+    __slots__ = ("ahead", "casts", "copies", "device", "found", "kind", "moved", "policy")
 
     def __init__(self, device: torch.device | None, policy: Policy, ahead: bool = False) -> None:
-        self.device = device
-        self.to_host = device is None or device.type == "cpu"
-        self.policy = policy
-        self.ahead = ahead
-        self.copies = 0
-        # Both hold the source too, so that its id cannot be reused.
-        self.sent: dict[Any, tuple[Tensor, Tensor]] = {}
-        self.pending: dict[Any, tuple[Tensor, Tensor]] = {}
+        self.device, self.kind = device, None if device is None else device.type
+        self.policy, self.ahead, self.copies = policy, ahead, 0
+        # Results by the id of their source. `found` holds the sources, so no id can be reused.
+        self.casts: dict[tuple[int, torch.dtype, bool], Tensor] = {}
+        self.moved: dict[int, Tensor] = {}
+        self.found: list[Tensor] = []
 
     def run(self, batch: Any, extras: Sequence[Tensor] = ()) -> Sent:
         """`extras` are host tensors that ride in the same copy."""
-        root = self.policy.root
+        root = self.policy.root if self.policy.goes_by_path else None
         try:
-            if self.to_host:
-                on_mover = None if self.device is None else self._send_mover
-                return walk(batch, self._send, root, on_mover), extras, self.copies
-            walk(batch, self._collect, root, self._collect_mover)
-            for tensor in extras:
-                if is_packable(tensor):
-                    self.pending[id(tensor)] = (tensor, tensor)
-            self._send_pending()
-            moved = walk(batch, self._send, root, self._send_mover)
-            extras = [self._deliver(tensor, tensor.dtype, True) for tensor in extras]
-            return moved, extras, self.copies
+            if self.device is None:
+                return walk(batch, self._cast, root), extras, 0
+            is_plain = root is None and not self.policy.casts and self.kind != "mps"
+            if self.kind != "cpu":
+                self._pack(batch, root, extras, is_plain)
+            if is_plain:
+                moved = walk(batch, self._move, None, self._send_mover, dict(self.moved))
+            else:
+                moved = walk(batch, self._send, root, self._send_mover)
+            return moved, [self._move(tensor) for tensor in extras], self.copies
         except _Refused as refusal:
             culprit, tags, reason = refusal.args
             trails = (trail for tensor, trail in tensors_in(batch, root) if tensor is culprit)
             parts = next((trail.parts for trail in trails if trail.tags == tags), ())
             raise ValueError(f"The tensor at {show(parts)} {reason}") from None
 
-    def _collect(self, tensor: Tensor, place: Place) -> Tensor:
-        if HOST not in place.tags and is_packable(tensor):
-            dtype = self._dtype_for(tensor, place, moves=True)
-            if dtype is tensor.dtype:
-                self.pending[id(tensor)] = (tensor, tensor)
-            elif (key := (id(tensor), dtype, True)) not in self.pending:
-                self.pending[key] = (tensor, self._in_range(tensor, dtype, place).to(dtype))
-        return tensor
-
-    def _collect_mover(self, node: Any, container: Container, place: Place, depth: int) -> Any:
-        if container.is_mapping:
-            enter(node, container, self._collect, place, self._collect_mover, {}, depth)
-        return node
-
-    def _send_pending(self) -> None:
-        if not self.pending:
-            return
+    def _pack(
+        self, batch: Any, root: Place | None, extras: Sequence[Tensor], is_plain: bool
+    ) -> None:
         assert self.device is not None
-        sources, ready = zip(*self.pending.values())
-        if len(ready) == 1:
-            moved = [self._copy(ready[0], ready[0].dtype)]
-        else:
-            moved = send_packed(list(ready), self.device)
-            self.copies += 1
-        self.sent.update(zip(self.pending, zip(sources, moved)))
+        ready = list(extras)
 
-    def _send(self, tensor: Tensor, place: Place) -> Tensor:
-        stays = HOST in place.tags or self.device is None or (self.to_host and tensor.is_cpu)
-        return self._deliver(tensor, self._dtype_for(tensor, place, not stays), not stays, place)
+        def note(tensor: Tensor, place: Place = _NOWHERE) -> None:
+            if HOST not in place.tags and tensor.is_cpu:
+                dtype = self._dtype_for(tensor, place, moves=True)
+                if dtype is tensor.dtype:
+                    ready.append(tensor)
+                elif self._casts_on_host(tensor, dtype):
+                    ready.append(self._cast_to(tensor, dtype, place))
 
-    def _cast(self, tensor: Tensor, place: Place) -> Tensor:
-        return self._deliver(tensor, self._dtype_for(tensor, place, False), False, place)
+        def enter_mapping(node: Any, container: Container, place: Any, depth: int) -> Any:
+            if container.is_mapping:
+                enter(node, container, collect, place, enter_mapping, Visited(), depth)
+            return node
 
-    def _deliver(
-        self, tensor: Tensor, dtype: torch.dtype, moves: bool, place: Any = None
+        collect: Callable[..., None] = ready.append if is_plain else note
+        visit(batch, collect, root, enter_mapping)
+        self.found += ready
+        self.moved = send_packed(ready, self.device)
+        self.copies += bool(self.moved)
+
+    def _send(self, tensor: Tensor, place: Place = _NOWHERE) -> Tensor:
+        if HOST in place.tags or (self.kind == "cpu" and tensor.is_cpu):
+            return self._cast(tensor, place)
+        dtype = self._dtype_for(tensor, place, moves=True)
+        if dtype is tensor.dtype:
+            return self._move(tensor)
+        if self._casts_on_host(tensor, dtype):
+            return self._move(self._cast_to(tensor, dtype, place))
+        return self._cast_to(tensor, dtype, place, moves=True)
+
+    def _move(self, tensor: Tensor) -> Tensor:
+        moved = self.moved.get(id(tensor))
+        if moved is None:
+            self.found.append(tensor)
+            moved = self.moved[id(tensor)] = self._copy(tensor, tensor.dtype)
+        return moved
+
+    def _cast(self, tensor: Tensor, place: Place = _NOWHERE) -> Tensor:
+        dtype = self._dtype_for(tensor, place, moves=False)
+        return tensor if dtype is tensor.dtype else self._cast_to(tensor, dtype, place)
+
+    def _cast_to(
+        self, tensor: Tensor, dtype: torch.dtype, place: Place, moves: bool = False
     ) -> Tensor:
-        if dtype is not tensor.dtype:
-            key: Any = (id(tensor), dtype, moves)
-        elif moves:
-            key = id(tensor)
-        else:
-            return tensor
-        if key not in self.sent:
+        key = id(tensor), dtype, moves
+        if key not in self.casts:
             convert = self._copy if moves else _cast_where_it_is
-            # The copy is started first, so that the host checks the range while it is under way.
+            # A copy is started first, so that the host checks the range while it is under way.
             result = convert(tensor, dtype)
-            if (clamped := self._in_range(tensor, dtype, place)) is not tensor:
-                result = convert(clamped, dtype)
-            self.sent[key] = (tensor, result)
-        return self.sent[key][1]
+            if dtype is torch.float16 and (value := overflowing_value(tensor, result)):
+                if self.policy.on_overflow == "error":
+                    raise _Refused(tensor, place.tags, _OVERFLOW.format(value))
+                result = convert(saturate(tensor), dtype)
+            self.found.append(tensor)
+            self.casts[key] = result
+        return self.casts[key]
+
+    def _casts_on_host(self, tensor: Tensor, dtype: torch.dtype) -> bool:
+        """Small tensors are cast in order to be packed, and pageable ones to have less to copy."""
+        if not tensor.is_cpu or self.kind == "mps":
+            return tensor.is_cpu
+        if tensor.numel() * tensor.itemsize <= TINY_BYTES:
+            return True
+        if tensor.layout is not torch.strided or tensor.is_pinned():
+            return False
+        return dtype.itemsize < tensor.itemsize or tensor.numel() * dtype.itemsize <= SMALL_BYTES
 
     def _copy(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        assert self.device is not None
-        self.copies += tensor.is_cpu
-        if self.ahead and _is_large_and_pageable(tensor) and self.device.type == "cuda":
+        self.copies += tensor.is_cpu and self.kind != "cpu"
+        if self.ahead and self.kind == "cuda" and _is_large_and_pageable(tensor):
             tensor = tensor.pin_memory()
-        if self.device.type == "mps" and tensor.dtype is torch.float64:
-            tensor = tensor.to(dtype)
-        return tensor.to(self.device, dtype, non_blocking=self._may_defer())
+        return tensor.to(self.device, dtype, self._may_defer())
 
     def _may_defer(self) -> bool:
         """A deferred copy to the CPU or to MPS could be read before it has landed."""
-        return self.device is not None and self.device.type not in ("cpu", "mps")
+        return self.kind not in ("cpu", "mps")
 
     def _dtype_for(self, tensor: Tensor, place: Place, moves: bool) -> torch.dtype:
         dtype = tensor.dtype
         if self.policy.casts:
             dtype = self.policy.dtype_for(dtype, place.tags)
-        if dtype is torch.float64 and moves and self.device and self.device.type == "mps":
+        if moves and dtype is torch.float64 and self.kind == "mps":
             reason = "is float64, which MPS lacks. Make it float32, or list it in keep_on_host."
             raise _Refused(tensor, place.tags, reason)
         return dtype
 
-    def _in_range(self, tensor: Tensor, dtype: torch.dtype, place: Place) -> Tensor:
-        if dtype is not torch.float16 or tensor.dtype is dtype:
-            return tensor
-        value = overflowing_value(tensor)
-        if value is None:
-            return tensor
-        if self.policy.on_overflow == "clamp":
-            return saturate(tensor)
-        reason = (
-            f"would overflow: float16 holds magnitudes up to {LARGEST:g}. Found {value:g}. Rescale "
-            "it, list it in keep_dtype, use bfloat16, or pass on_overflow='clamp'."
-        )
-        raise _Refused(tensor, place.tags, reason)
-
-    def _send_mover(self, node: Any, container: Container, place: Place, depth: int) -> Any:
+    def _send_mover(self, node: Any, container: Container, place: Any, depth: int) -> Any:
         """Move an object that has `.to`, on a copy, since `.to` may work in place.
 
         A mapping's tensors are ours to pack, and `.to` is left with its own book-keeping. Any
@@ -166,7 +173,7 @@ class Transfer:
             for tensor, trail in tensors_in(twin, place):
                 if HOST in trail.tags:
                     kept.setdefault(trail.parts, deque()).append(tensor)
-        if HOST in place.tags:
+        if place is not None and HOST in place.tags:
             return twin
         moved = twin.to(self.device, **(container.to_options if self._may_defer() else {}))
         moved = twin if moved is None else moved

@@ -25,6 +25,14 @@ _SCAN_FROM = 4
 OnMover = Callable[[Any, Container, Any, int], Any]
 
 
+class NotOnHost(Exception):
+    pass
+
+
+class Visited(dict[Any, Any]):
+    """What a walk has seen, if it only looks and rebuilds nothing."""
+
+
 class _TooDeep(Exception):
     def __init__(self) -> None:
         self.stack: list[tuple[int, Any]] = []
@@ -40,14 +48,32 @@ def apply_to_sample(fn: Callable[[Tensor], Any], batch: Batch) -> Batch:
 
 
 def walk(
-    batch: Any, fn: Callable[..., Any], place: Any = None, on_mover: OnMover | None = None
+    batch: Any,
+    fn: Any,
+    place: Any = None,
+    on_mover: OnMover | None = None,
+    done: dict[Any, Any] | None = None,
 ) -> Any:
-    """Rebuild `batch` around `fn(tensor)`, or around `fn(tensor, place)` if given a place."""
+    """Rebuild `batch` around `fn(tensor)`, or around `fn(tensor, place)` if given a place.
+
+    Without `fn`, tensors are left as they are, and must be on the host. `done` may hold results
+    that are already known, by the tensor's id.
+    """
+    if done is None:
+        done = {}
     try:
         kind = type(batch)
         if kind is dict or kind is tuple or kind is list:
-            return _plain(batch, fn, place, on_mover, {}, 1)
-        return _other(batch, fn, place, on_mover, {}, 1)
+            return _plain(batch, fn, place, on_mover, done, 1)
+        return _other(batch, fn, place, on_mover, done, 1)
+    except _TooDeep:
+        raise _explain_depth(batch) from None
+
+
+def visit(batch: Any, fn: Any, place: Any = None, on_mover: OnMover | None = None) -> None:
+    """`walk` for the sake of the calls alone."""
+    try:
+        _plain([batch], fn, None if place is None else [place], on_mover, Visited(), 0)
     except _TooDeep:
         raise _explain_depth(batch) from None
 
@@ -55,13 +81,17 @@ def walk(
 def enter(
     node: Any,
     container: Container,
-    fn: Callable[..., Any],
+    fn: Any,
     place: Any,
     on_mover: OnMover | None,
     done: dict[Any, Any],
     depth: int,
 ) -> Any:
     """Walk the children of `node`. An object with `.to` always comes back as a copy."""
+    if container.is_record and (place is None or not container.has_private_names(node)):
+        attributes = node.__dict__  # a short cut for dataclasses and their like
+        walked = _plain(attributes, fn, place, on_mover, done, depth)
+        return node if walked is attributes else container.with_attributes(walked)
     opened, children = container.open(node)
     done[id(children)] = children  # some containers make children on demand: pin their ids
     places = None if place is None else [place[key] for key in container.keys(opened)]
@@ -70,26 +100,21 @@ def enter(
     except _TooDeep as error:
         error.stack[-1] = (id(node), place)
         raise
-    if walked is children and not container.has_to:
+    if walked is children and (type(done) is Visited or not container.has_to):
         return node
     return container.rebuild(opened, walked, reuse=opened is not node)
 
 
 def tensors_in(batch: Any, place: Place | None = None) -> list[tuple[Tensor, Trail]]:
     found: list[tuple[Tensor, Trail]] = []
-
-    def note(tensor: Tensor, trail: Trail) -> Tensor:
-        found.append((tensor, trail))
-        return tensor
-
-    walk(batch, note, Trail(place))
+    visit(batch, lambda *entry: found.append(entry), Trail(place))
     return found
 
 
 def children_of(node: Any) -> list[tuple[Any, Any]]:
     """One level of the walk, as keys and children."""
     container = container_of(type(node))
-    if container is None or _is_tensor(type(node)):
+    if container is None or isinstance(node, Tensor):
         return []
     opened, children = container.open(node)
     return list(zip(container.keys(opened), children))
@@ -101,7 +126,7 @@ def paths_in(batch: Any) -> list[Parts]:
 
 def _plain(
     node: Any,
-    fn: Callable[..., Any],
+    fn: Any,
     place: Any,
     on_mover: OnMover | None,
     done: dict[Any, Any],
@@ -116,7 +141,11 @@ def _plain(
         for key, value in node.items() if is_dict else enumerate(node):
             kind = type(value)
             if kind is Tensor:
-                if place is not None:
+                if fn is None:
+                    if not value.is_cpu:
+                        raise NotOnHost
+                    new = value
+                elif place is not None:
                     new = fn(value, place[key])
                 elif (identity := id(value)) in done:
                     new = done[identity]
@@ -132,9 +161,11 @@ def _plain(
                 else:
                     step = _plain if kind is dict or kind in _ROWS else _other
                     new = done[seen] = step(value, fn, below, on_mover, done, depth + 1)
-                if new is value and (kind is dict or kind in _ROWS or not _is_tensor(kind)):
+                if new is value and (kind is dict or kind in _ROWS or not issubclass(kind, Tensor)):
                     continue
             if rebuilt is None:
+                if type(done) is Visited:
+                    continue
                 rebuilt = node.copy() if is_dict else list(node)
             rebuilt[key] = new
     except _TooDeep as error:
@@ -147,13 +178,15 @@ def _plain(
 
 def _other(
     node: Any,
-    fn: Callable[..., Any],
+    fn: Any,
     place: Any,
     on_mover: OnMover | None,
     done: dict[Any, Any],
     depth: int,
 ) -> Any:
-    if _is_tensor(type(node)):
+    if issubclass(type(node), Tensor):
+        if fn is None:
+            raise NotOnHost
         return fn(node) if place is None else fn(node, place)
     container = container_of(type(node))
     if container is None:
@@ -161,10 +194,6 @@ def _other(
     if container.has_to and on_mover is not None:
         return on_mover(node, container, place, depth)
     return enter(node, container, fn, place, on_mover, done, depth)
-
-
-def _is_tensor(kind: type) -> bool:
-    return issubclass(kind, Tensor)
 
 
 def _inert(rows: Any) -> bool:
@@ -184,7 +213,7 @@ def _explain_depth(batch: Any) -> ValueError:
     """Walk again, this time keeping track of the way, to say where the trouble is."""
     stack = []
     try:
-        _plain([batch], lambda tensor, _: tensor, [Trail()], None, {}, 0)
+        _plain([batch], lambda tensor, _: tensor, [Trail()], None, Visited(), 0)
     except _TooDeep as error:
         stack = [entry for entry in reversed(error.stack) if isinstance(entry[1], Trail)]
     first_seen: dict[int, Trail] = {}

@@ -1,1 +1,1 @@
-"""Loaders and collation for several data sets. Nothing here knows of Lightning."""
+"""Loaders and collation for several data sets. Nothing here imports Lightning."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .private_names import FitProgress
+from .._private import FitProgress
 
 
 @dataclass

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from .._private import unstarted_copy
 from .dealer import Dealer
-from .private_names import unstarted_copy
 from .randomness import SeededIndices, seed_of, seeded
 from .source import END, Share, Source, Stint, loader_error
 

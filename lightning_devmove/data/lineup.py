@@ -118,6 +118,16 @@ class Lineup:
     def is_split_by_user(self) -> bool:
         return any(source.is_split_by_user for source in self._sources)
 
+    def require_split_by_user(self) -> None:
+        """Splitting rows that the user has already split would silently drop most of them."""
+        for source in self._sources:
+            if self.share.ranks > 1 and not source.is_split_by_user:
+                raise loader_error(
+                    source.name,
+                    "with use_distributed_sampler=False, say who splits its rows: name it in "
+                    "already_sharded, or pass num_replicas and rank for the mixer to do it.",
+                )
+
     def compare_with_other_ranks(self) -> None:
         """Ranks whose schedules differ would train on overlapping rows, or wait for ever."""
         if self.share.ranks == 1 or self._is_compared:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
+from .._private import FitProgress, fit_progress
 from .cursor import Cursor
 from .lineup import Epoch, Lineup, check_loaders, own_share
-from .private_names import FitProgress, fit_progress
 from .schedule import Schedule, require_count, require_known
 
 STATE_VERSION = 1
@@ -89,9 +89,13 @@ class TaskMixer:
         self._current_lineup().measure()
         return self._batches()
 
+    @property
+    def loader_names(self) -> list[str]:
+        return list(self._loaders)
+
     def loader_name(self, batch_index: int) -> str:
         """The loader of that batch of the current epoch."""
-        return list(self._loaders)[self._epoch().turns[batch_index]]
+        return self.loader_names[self._epoch().turns[batch_index]]
 
     def repeated_rows(self, batch_index: int) -> int:
         """How many rows at the end of that batch only keep this rank in step, and must not count.
@@ -147,6 +151,8 @@ class TaskMixer:
     def _batches(self) -> Iterator[Any]:
         lineup = self._current_lineup()
         fit = fit_progress(self)
+        if fit is not None and not fit.splits_rows and self._given_share[0] is None:
+            lineup.require_split_by_user()
         # Elsewhere one rank may be iterating alone, and would wait for ever for the others.
         if self._given_share[0] is None and (fit is not None or lineup.is_split_by_user()):
             lineup.compare_with_other_ranks()

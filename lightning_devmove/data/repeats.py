@@ -10,7 +10,11 @@ from torch.utils.data import DataLoader, DistributedSampler, default_collate
 from ..patches import Patches
 
 WHOLE_BATCH = sys.maxsize
-_PADDING_AT_THE_END = ("DistributedSampler.__iter__", "DistributedSamplerWrapper.__iter__")
+_PADDING_AT_THE_END = (
+    "DistributedSampler.__iter__",
+    "DistributedSamplerWrapper.__iter__",
+    "StatefulDistributedSampler.__iter__",
+)
 
 
 def set_aside_repeats(loader: Any, patches: Patches) -> int:

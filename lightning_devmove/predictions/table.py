@@ -76,7 +76,7 @@ def in_order(table: Table, order: str) -> Table:
     return take_rows(table, rows)
 
 
-def _join_columns(name: str, columns: list[Column]) -> Column:
+def _join_columns(name: str, columns: list[Any]) -> Column:
     if all(isinstance(c, np.ndarray) and c.shape[1:] == columns[0].shape[1:] for c in columns):
         return np.concatenate(columns)
     ragged = [Ragged.of(column) for column in columns]

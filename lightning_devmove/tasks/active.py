@@ -49,10 +49,7 @@ class Active:
             return None
         label = self._survey.labels[self._number]
         assert label is not None
-        mask = label.new_full((labels.mask.size,), labels.index is None, dtype=torch.bool)
-        if labels.index is not None:
-            mask.index_fill_(0, labels.index.on(label.device), True)
-        mask = mask.view(labels.shape)
+        mask = labels.mask_on(label.device)
         return mask if self._column is None or mask.ndim == 1 else mask[..., self._column]
 
     @torch.compiler.disable

@@ -71,25 +71,24 @@ def gather_losses(
 
 def loss_factors(tasks: TaskSet, totals: np.ndarray, scale: float) -> np.ndarray:
     """What each slot's summed loss is multiplied by."""
-    return tasks.weights() * scale / np.where(totals > 0, totals, np.inf)
+    return np.divide(tasks.weights() * scale, totals, out=np.zeros(len(totals)), where=totals > 0)
 
 
 def step_loss(
     measurement: Measurement, totals: np.ndarray, scale: float, combine: Combine | None
 ) -> Tensor | None:
     """This batch's part of the loss of a step whose counts are `totals`, times `scale`."""
-    survey, sums = measurement.survey, measurement.sums
-    if sums is None:
+    survey = measurement.survey
+    if not measurement.parts:
         return None
     factors = loss_factors(survey.tasks, totals, scale if combine is None else 1.0)
-    if combine is None and len(factors) == 1:
-        return (sums * factors.item()).squeeze()
     if survey.factors is None or not np.array_equal(survey.factors.host, factors):
         survey.factors = Shipped(factors)
-    losses = sums * survey.factors.on(sums.device)
     if combine is None:
-        return losses.sum().to(measurement.dtype)
-    slots = np.flatnonzero(survey.counts)
+        return measurement.weighted(survey.factors)
+    sums = measurement.sums_with_graph()
+    assert sums is not None
+    losses, slots = sums * survey.factors.on(sums.device), np.flatnonzero(survey.counts)
     shares = LossShares(
         [survey.tasks.names[slot] for slot in slots],
         losses.index_select(0, Shipped(slots).on(sums.device)).to(measurement.dtype),
@@ -123,7 +122,7 @@ class Gathered:
     @cached_property
     def losses(self) -> dict[str, Tensor]:
         """Each task's mean loss in this batch, unweighted and differentiable."""
-        sums, counts = self._measurement.sums, self._survey.counts
+        sums, counts = self._measurement.sums_with_graph(), self._survey.counts
         if sums is None:
             return {}
         divisors = Shipped(np.where(counts > 0, counts, np.inf)).on(sums.device)

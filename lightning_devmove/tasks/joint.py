@@ -109,7 +109,9 @@ class JointLabels:
         side_by_side = torch.cat([*given, given[0].new_full((self.row_count, 1), -torch.inf)], 1)
         places = _class_columns(widths, device).index_select(0, self.members.on(device))
         places.add_(self.rows.on(device).unsqueeze(1), alpha=sum(widths) + 1)
-        return at_least_float32(side_by_side.view(-1).gather(0, places.view(-1)).view(places.shape))
+        return at_least_float32(
+            side_by_side.view(-1).index_select(0, places.view(-1)).view_as(places)
+        )
 
 
 @functools.lru_cache(maxsize=256)

@@ -90,6 +90,13 @@ class Labels:
     def places(self) -> np.ndarray:
         return np.arange(self.mask.size) if self.index is None else self.index.host
 
+    def mask_on(self, device: torch.device) -> Tensor:
+        """Made there from the index, which has already been sent."""
+        mask = torch.full((self.mask.size,), self.index is None, dtype=torch.bool, device=device)
+        if self.index is not None:
+            mask.index_fill_(0, self.index.on(device), True)
+        return mask.view(self.shape)
+
     def of_column(self, column: int | None) -> np.ndarray:
         return self.mask if column is None or self.mask.ndim == 1 else self.mask[..., column]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from .shipped import Shipped, at_least_float32, widest_float
 from .survey import Survey
 from .task import Task
 from .task_set import TaskSet
+
+# The arguments with which `take` finds the entries in an output.
+_Fit = tuple[Tensor, int, Shipped | None]
 
 
 def outputs_by_key(tasks: TaskSet, outputs: Any) -> Mapping[Any, Any]:
@@ -52,33 +56,62 @@ class Measurement:
     """The losses of one batch.
 
     Attributes:
-        sums: Each slot's summed loss, with its graph; None if there is no label at all.
+        parts: Losses, with the slot of each. Empty if there is no label at all.
         dtype: float32, or float64 if any loss was computed in it.
     """
 
     def __init__(self, survey: Survey, outputs: Mapping[Any, Any]) -> None:
         self.survey, self.outputs = survey, outputs
-        self.sums: Tensor | None = None
-        self.dtype = torch.float32
+        self.parts: list[tuple[Tensor, Shipped]] = []
         self._entries: dict[int, tuple[Tensor, Tensor]] = {}
-        self._joint_entries: dict[int, tuple[Tensor, Tensor, slice]] = {}
+        self._joined: dict[JointLabels, tuple[Tensor, Tensor]] = {}
         for number, (labels, slots) in survey.alone.items():
             if labels.count:
                 losses = self._alone(number, labels)
-                self._add(losses if labels.columns is not None else losses.sum(0, True), slots)
+                self.parts.append(
+                    (losses.sum(0, True) if labels.columns is None else losses, slots)
+                )
         for numbers, joint, slots in survey.joined:
             if slots.host.size:
-                self._add(self._together(numbers, joint), slots)
+                self.parts.append((self._together(numbers, joint), slots))
+        is_double = any(losses.dtype is torch.float64 for losses, _ in self.parts)
+        self.dtype = torch.float64 if is_double else torch.float32
+
+    @cached_property
+    def sums(self) -> Tensor | None:
+        """Each slot's summed loss, detached; None if there is no label at all."""
+        return self._summed([(losses.detach(), slots) for losses, slots in self.parts])
+
+    def sums_with_graph(self) -> Tensor | None:
+        return self._summed(self.parts)
+
+    def weighted(self, factors: Shipped) -> Tensor:
+        """The sum of all losses, each times its slot's factor."""
+        terms = []
+        for losses, slots in self.parts:
+            if len(factors.host) == 1:
+                return losses.squeeze() * factors.host.item()
+            device = losses.device
+            if losses.is_cpu:
+                by_entry = torch.from_numpy(factors.host.take(slots.host))
+            else:
+                by_entry = factors.on(device).index_select(0, slots.on(device))
+            terms.append((losses * by_entry.to(dtype=losses.dtype)).sum())
+        return sum((term.to(terms[0].device) for term in terms[1:]), terms[0])
 
     def entries(self, number: int) -> tuple[Tensor, Tensor] | None:
         """A task's output and label at its labelled entries."""
-        if number not in self._joint_entries:
+        survey = self.survey
+        if number in self._entries or not survey.found[survey.tasks.slots(number)].any():
             return self._entries.get(number)
-        outputs, labels, part = self._joint_entries[number]
-        if outputs.ndim == 1:
-            return outputs[part], labels[part]
-        classes = self.outputs[self.survey.tasks.tasks[number].output].shape[1]
-        return outputs[part, :classes], labels[part]
+        if number in survey.alone:
+            labels = survey.alone[number][0]
+            return self._pick(number, labels, self._fitted(number, labels))
+        joint, member = survey.members[number]
+        outputs, golds = (values[joint.part(member)] for values in self._joined[joint])
+        if outputs.ndim == 2:
+            outputs = outputs[:, : self._output(joint.tasks[member]).shape[1]]
+        return outputs, golds
 
     def on_active_rows(self, number: int) -> tuple[Tensor, Tensor]:
         """A task's detached output and label on the rows that have any of its labels."""
@@ -99,7 +132,7 @@ class Measurement:
             output = output.reshape(*shape, *output.shape[1:])
         return at_least_float32(output), take(labels.by_position(label.detach()), 1, rows)
 
-    def _alone(self, number: int, labels: Labels) -> Tensor:
+    def _fitted(self, number: int, labels: Labels) -> _Fit:
         task, label = labels.task, self.survey.labels[number]
         assert label is not None
         given = self._output(task)
@@ -109,17 +142,43 @@ class Measurement:
                 f"the output must have {task._expected_output(labels.shape)}. "
                 f"Found {list(given.shape)} for a label of shape {list(label.shape)}."
             )
-        output = at_least_float32(take(*fit))
-        label = labels.pick_label(label).to(output.device)
         if isinstance(task, MulticlassTask):
-            task.check_classes(labels.highest_class, output.shape[-1])
-            if labels.soft and label.shape != output.shape:
+            classes = fit[0].shape[-1]
+            task.check_classes(labels.highest_class, classes)
+            if labels.soft and label.shape[task.class_dim] != classes:
                 raise task.error(
-                    f"a soft label must have the output's {output.shape[-1]} classes. "
-                    f"Found {label.shape[-1]}."
+                    f"a soft label must have the output's {classes} classes. "
+                    f"Found {label.shape[task.class_dim]}."
                 )
-        self._entries[number] = output, label
-        losses = task._losses(output, task._label_for_loss(label, output), labels.spread)
+        return fit
+
+    def _pick(self, number: int, labels: Labels, fit: _Fit) -> tuple[Tensor, Tensor]:
+        output, label = at_least_float32(take(*fit)), self.survey.labels[number]
+        assert label is not None
+        self._entries[number] = output, labels.pick_label(label).to(output.device)
+        return self._entries[number]
+
+    def _masked_losses(self, number: int, labels: Labels, fit: _Fit) -> Tensor | None:
+        """Mostly labelled `[N, C, ...]` logits are quicker to mask than to transpose and pick."""
+        task, label, (output, dims, _) = labels.task, self.survey.labels[number], fit
+        if not isinstance(task, MulticlassTask) or task.class_dim != 1 or dims < 2:
+            return None
+        is_plain = task.loss is None and type(task).default_loss is MulticlassTask.default_loss
+        is_dense = output.shape[:-1] == labels.shape and 3 * labels.count > labels.mask.size
+        if label is None or labels.soft or not is_plain or not is_dense:
+            return None
+        output, label = at_least_float32(output.movedim(-1, 1)), label.to(output.device)
+        if labels.index is not None:
+            mask = labels.mask_on(output.device)
+            output, label = output.where(mask.unsqueeze(1), 0), label.where(mask, 0)
+        return labels.pick(task.default_loss(output, label.long()))
+
+    def _alone(self, number: int, labels: Labels) -> Tensor:
+        task, fit = labels.task, self._fitted(number, labels)
+        losses = self._masked_losses(number, labels, fit)
+        if losses is None:
+            output, label = self._pick(number, labels, fit)
+            losses = task._losses(output, task._label_for_loss(label, output), labels.spread)
         if not isinstance(losses, Tensor) or losses.shape[:1] != (labels.count,):
             found = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
             raise task.error(
@@ -141,9 +200,7 @@ class Measurement:
             views = [(number, survey.of(number)) for number in numbers]
             return torch.cat([self._alone(number, v) for number, v in views if v and v.count])
         labels = joint.pick_labels([survey.labels[number] for number in numbers], outputs.device)
-        for member, number in enumerate(numbers):
-            if found[member]:
-                self._joint_entries[number] = outputs, labels, joint.part(member)
+        self._joined[joint] = outputs, labels
         task = joint.tasks[0]
         return task.default_loss(outputs, task._label_for_loss(labels, outputs))
 
@@ -159,22 +216,19 @@ class Measurement:
             raise task.error(f"the output must be a floating-point tensor. Found {found}.")
         return output
 
-    def _add(self, losses: Tensor, slots: Shipped) -> None:
-        if losses.dtype is torch.float64:
-            self.dtype = torch.float64
+    def _summed(self, parts: list[tuple[Tensor, Shipped]]) -> Tensor | None:
         size = len(self.survey.tasks)
-        if size == 1:
-            self.sums = losses
-            return
-        if self.sums is None:
-            # index_add sums in sequence, which in float32 loses digits over many entries.
-            self.sums = losses.new_zeros(size, dtype=widest_float(losses.device))
-        losses = losses.to(self.sums.device, self.sums.dtype)
-        self.sums = self.sums.index_add_(0, slots.on(losses.device), losses)
+        if not parts or size == 1:
+            return parts[0][0] if parts else None
+        # index_add sums in sequence, which in float32 loses digits over many entries.
+        device = parts[0][0].device
+        sums = torch.zeros(size, dtype=widest_float(device), device=device)
+        for losses, slots in parts:
+            sums.index_add_(0, slots.on(device), losses.to(device, sums.dtype))
+        return sums
 
 
-def _fit(labels: Labels, output: Tensor) -> tuple[Tensor, int, Shipped | None] | None:
-    """The arguments with which `take` finds the entries in `output`, or None if it cannot."""
+def _fit(labels: Labels, output: Tensor) -> _Fit | None:
     if output.ndim == 0:  # what `squeeze()` leaves of a batch of one row
         output = output.reshape(1)
     aligned = labels.task.align(output, labels.shape)

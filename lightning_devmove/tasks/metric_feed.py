@@ -32,6 +32,7 @@ class MetricFeed:
     ) -> None:
         self._pending.append((probs, golds, columns, keep))
 
+    @torch.inference_mode()
     def flush(self) -> None:
         if not self._pending:
             return
@@ -65,6 +66,7 @@ class MetricFeed:
         states = {name: metric.export() for name, metric in self._metrics.items()}
         return self._seen, states, None if self._like is None else self._like.dtype
 
+    @torch.inference_mode()
     def compute(self, by_rank: Sequence[Any] | None = None) -> dict[str, list[Any]]:
         """Each metric's value for each column; None where it is not defined."""
         self.flush()

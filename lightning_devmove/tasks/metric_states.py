@@ -77,7 +77,8 @@ class SharedMetric:
             _private.set_merged_states(part, states)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # undefined values are reported by the caller, once
-            return self._metric.compute()
+            # The class's method: the instance's wraps it in syncing and caching, at some cost.
+            return type(self._metric).compute(self._metric)
 
     def _lend(self, column: int | None) -> None:
         saved = self._columns.get(column) if column is not None else None

@@ -46,7 +46,7 @@ class Scoreboard:
             board._tallies += survey.counts, survey.found, survey.positions
             board._is_double |= measurement.dtype is torch.float64
             if sums is not None:
-                board._sums.append(sums.detach())
+                board._sums.append(sums)
         for number in boards[0]._feeds:
             if (entries := measurement.entries(number)) is None:
                 continue

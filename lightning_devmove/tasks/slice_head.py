@@ -51,7 +51,7 @@ class SliceAwareHead(nn.Module):
             or not task.slices
         ):
             raise task.error(
-                "SliceAwareHead needs a binary or multiclass task with slices, and no columns or where."
+                "SliceAwareHead needs a classification task with slices, and no columns or where."
             )
         if isinstance(task, MulticlassTask) == (num_classes is None):
             raise task.error(

@@ -51,7 +51,7 @@ class Survey:
         self.alone: dict[int, tuple[Labels, Shipped]] = {}
         self.joined: list[tuple[list[int], JointLabels, Shipped]] = []
         self.factors: Shipped | None = None
-        self._members: dict[int, tuple[JointLabels, int]] = {}
+        self.members: dict[int, tuple[JointLabels, int]] = {}
         self._views: dict[int, Labels] = {}
         self._weights: dict[int, Tensor] = {}
 
@@ -71,8 +71,8 @@ class Survey:
         return [source is not ABSENT for source in self._sources]
 
     def of(self, number: int) -> Labels | None:
-        if number not in self._views and number in self._members:
-            joint, member = self._members[number]
+        if number not in self._views and number in self.members:
+            joint, member = self.members[number]
             self._views[number] = joint.member(member)
         return self._views.get(number)
 
@@ -172,7 +172,7 @@ class Survey:
         joint = JointLabels([self.tasks.tasks[number] for number in numbers], values)
         slots = np.array([self.tasks.starts[number] for number in numbers])
         self.joined.append((numbers, joint, Shipped(slots.take(joint.members.host))))
-        self._members.update({number: (joint, member) for member, number in enumerate(numbers)})
+        self.members.update({number: (joint, member) for member, number in enumerate(numbers)})
         self.found[slots] = self.counts[slots] = joint.found
         self.positions[slots] = joint.row_count
 

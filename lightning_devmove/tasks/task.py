@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from ..batches.paths import Parts, parse
+from ..remembered import RemembersArguments
 
 Shape = tuple[int, ...]
 RowMarker = Callable[[Any], Any]
@@ -20,7 +21,7 @@ RowMarker = Callable[[Any], Any]
 Pick = Callable[[Tensor], Tensor]
 
 
-class Task:
+class Task(RemembersArguments):
     """One thing to learn: where its label is, which output answers it, and how it is scored.
 
     Subclasses override `default_loss`, and where needed `probabilities`, `predictions`,

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from .. import _private
 from ..batches.paths import parse
+from ..data.mixer import TaskMixer
 from ..predictions import parquet
 from ..predictions.extract import all_rows, extra_column, labelled_rows
 from ..predictions.results import Results
@@ -38,6 +39,11 @@ class Collection:
             raise ValueError(
                 "PredictionCollector needs loaders that take turns. Found a CombinedLoader that "
                 "merges their batches: use mode='sequential'."
+            )
+        if any(isinstance(loader, TaskMixer) for loader in self._loaders):
+            raise ValueError(
+                "PredictionCollector needs to know each row's place in its data set. Found a "
+                "TaskMixer: pass the dict of loaders itself."
             )
         self._columns = {task.name: task.columns for task in run.state.tasks.tasks}
         if clash := set(keep) & self._columns.keys():

@@ -18,26 +18,36 @@ def stage_of(trainer: Any) -> str:
 class FirstBatches:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._seen: set[tuple[str, int]] = set()
-        self.finished_stages: set[str] = set()
+        # By stage, the loaders still to come: a number, and within a mixer a name.
+        self._unseen: dict[str, set[tuple[int, str | None]]] = {}
 
     def is_first(self, stage: str, item: Item) -> bool:
-        if stage in self.finished_stages or (stage, item.loader) in self._seen:
+        if self.is_finished(stage):
             return False
-        loaders = _private.active_fetcher(self._trainer).combined_loader
-        if stage == "train" and any(isinstance(one, TaskMixer) for one in loaders.flattened):
-            # Any batch of a mixer's epoch may be the first from one of its loaders.
-            if item.index + 1 >= self._trainer.num_training_batches:
-                self.finished_stages.add(stage)
-            return True
-        self._seen.add((stage, item.loader))
-        if not _private.is_sequential(loaders) or item.loader + 1 == len(loaders.flattened):
-            self.finished_stages.add(stage)
-        return True
-
-    def are_all_seen(self) -> bool:
-        if self._trainer.state.fn != "fit":
-            return bool(self.finished_stages)
-        return self.finished_stages >= (
-            {"train", "val"} if self._trainer.enable_validation else {"train"}
+        combined = _private.active_fetcher(self._trainer).combined_loader
+        loaders = combined.flattened
+        if not _private.is_sequential(combined) and len(loaders) > 1:
+            loaders = [combined]  # each of its batches is from all of them
+        if stage not in self._unseen:
+            self._unseen[stage] = {
+                (number, name)
+                for number, loader in enumerate(loaders)
+                for name in (loader.loader_names if isinstance(loader, TaskMixer) else [None])
+            }
+        loader = loaders[item.loader]
+        source = (
+            item.loader,
+            loader.loader_name(item.index) if isinstance(loader, TaskMixer) else None,
         )
+        is_first = source in self._unseen[stage]
+        self._unseen[stage].discard(source)
+        return is_first
+
+    def is_finished(self, stage: str) -> bool:
+        return stage in self._unseen and not self._unseen[stage]
+
+    def are_all_seen(self, *, run_is_over: bool = False) -> bool:
+        """A run that is over may have had no validation, but a stage it began must be complete."""
+        is_due = self._trainer.state.fn == "fit" and not run_is_over
+        due = ["train", *["val"] * self._trainer.enable_validation] if is_due else []
+        return all(map(self.is_finished, [*self._unseen, *due]))

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import _private
-from ..batches.walk import apply_to_sample
+from ..batches.walk import visit
 from ..patches import Patches
 from .lookahead import Item
 from .monitor_summary import summarise
@@ -95,7 +95,7 @@ class TransferMonitor(Callback):
 
     def _count(self, batch: Any) -> int:
         tensors: list[Tensor] = []
-        apply_to_sample(tensors.append, batch)
+        visit(batch, tensors.append)
         on_host = [tensor for tensor in tensors if tensor.is_cpu]
         self.totals["bytes"] += sum(tensor.numel() * tensor.itemsize for tensor in on_host)
         self.totals["rows"] += next((tensor.size(0) for tensor in tensors if tensor.ndim), 0)

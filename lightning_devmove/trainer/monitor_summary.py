@@ -21,7 +21,8 @@ def summarise(totals: Mapping[str, float], trainer: Any) -> str:
         for phase, name in PHASES.items()
     ]
     facts = [
-        f"{show_bytes(totals['bytes'] / batches)} and {totals['copies'] / batches:.3g} copies a batch"
+        f"{show_bytes(totals['bytes'] / batches)} a batch",
+        f"{totals['copies'] / batches:.3g} copies a batch",
     ]
     facts += [
         f"{totals[name] / seconds:,.0f} {name}/s" for name in ("rows", "labels") if totals[name]

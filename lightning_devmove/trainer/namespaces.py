@@ -8,6 +8,8 @@ from typing import Any
 
 import lightning.pytorch as pl
 
+from ..remembered import RemembersArguments
+
 _LIGHTNING_PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 _NOT_USERS = (*_LIGHTNING_PACKAGES, "lightning_devmove.")
 
@@ -19,10 +21,10 @@ def adopt_twin_base(cls: type, module_name: str, class_name: str) -> None:
         cls.__bases__ = (*cls.__bases__, twin)
 
 
-class Callback(pl.Callback):
+class Callback(RemembersArguments, pl.Callback):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         adopt_twin_base(Callback, "pytorch_lightning", "Callback")
-        return super().__new__(cls)
+        return super().__new__(cls, *args, **kwargs)
 
 
 def is_lightning_class(cls: type) -> bool:

@@ -22,10 +22,8 @@ class PathWatch:
         self.unmatched = {parts: role for parts, role in wanted.items() if parts not in settled}
         self._settled = settled
         self._found: dict[Parts, None] = {}
-        self._has_looked = False
 
     def look_at(self, batch: Any) -> None:
-        self._has_looked = True
         matched = {parts for parts in self.unmatched if lookup(batch, parts) is not ABSENT}
         if len(matched) < len(self.unmatched):
             for _, trail in tensors_in(batch, Place.root((p, p) for p in self.unmatched)):
@@ -37,8 +35,6 @@ class PathWatch:
         self._settled |= matched
 
     def warn(self) -> None:
-        if not self._has_looked:
-            return
         unmatched, self.unmatched = self.unmatched, {}
         self._settled.update(unmatched)
         for parts, role in unmatched.items():

@@ -81,7 +81,7 @@ class Pipeline:
     def finish(cls, trainer: Any) -> None:
         if (pipeline := cls.find(trainer)) is not None:
             pipeline.patches.undo()
-            if "_watch" in vars(pipeline):
+            if "_watch" in vars(pipeline) and pipeline._firsts.are_all_seen(run_is_over=True):
                 pipeline._watch.warn()
 
     @cached_property
@@ -258,7 +258,7 @@ class Pipeline:
         if not self._firsts.is_first(stage, item):
             return
         if self.tasks is not None:
-            self.tasks.require_labels(stage, item, stage in self._firsts.finished_stages)
+            self.tasks.require_labels(stage, item, self._firsts.is_finished(stage))
         if self._watch.unmatched:
             self._watch.look_at(item.batch)
             if self._firsts.are_all_seen():

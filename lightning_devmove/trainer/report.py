@@ -59,7 +59,7 @@ class Report:
         for board in boards:
             board.tidy()
         if stage == "train" and measurement.sums is not None:
-            sums = measurement.sums.detach()
+            sums = measurement.sums
             self._step_sums = sums if self._step_sums is None else self._step_sums + sums
             self._dtype = measurement.dtype
 

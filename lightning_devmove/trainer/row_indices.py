@@ -20,7 +20,8 @@ class _Recorder:
         self.drawn: deque[Any] = deque()
 
     def __iter__(self) -> Iterator[Any]:
-        self.drawn = drawn = deque()
+        drawn: deque[Any] = deque()
+        self.drawn = drawn
         for indices in self.recorded:
             drawn.append(indices)
             yield indices

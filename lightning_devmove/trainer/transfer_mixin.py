@@ -11,6 +11,7 @@ from ..batches.devices import resolve_device
 from ..batches.move import make_policy, send
 from ..batches.paths import Paths
 from ..patches import Patches
+from . import hyperparameters
 from .namespaces import Callback, is_lightning_class, is_users
 from .pipeline import TRANSFER, Pipeline, Settings
 
@@ -116,6 +117,32 @@ class TransferMixin(_private.SkipsPreparedBatches, _Module):
         super(TransferMixin, type(self)).trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if trainer is not None and trainer.state.status == "running":
             self._devmove_callback().attach(trainer)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Store any tasks and callbacks among the hyperparameters as plain data."""
+        super().on_save_checkpoint(checkpoint)
+        if (key := self.CHECKPOINT_HYPER_PARAMS_KEY) in checkpoint:
+            checkpoint[key] = hyperparameters.store(checkpoint[key])
+
+    if not TYPE_CHECKING:
+
+        def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+            if stored := {k: v for k, v in kwargs.items() if hyperparameters.holds_stored(v)}:
+                raise hyperparameters.FoundStored(stored)
+            return super().__new__(cls)
+
+        @classmethod
+        def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+            # Lightning has no hook between reading the hyperparameters and using them.
+            start = checkpoint_path.tell() if hasattr(checkpoint_path, "tell") else None
+            try:
+                return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+            except hyperparameters.FoundStored as found:
+                (stored,) = found.args
+            if start is not None:
+                checkpoint_path.seek(start)
+            revived = hyperparameters.revive(stored, kwargs.get("weights_only") is not False)
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs | revived)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

@@ -1,0 +1,93 @@
+"""Collecting many rows, two ranks, and importing: python -m benchmarks.loops"""
+
+import multiprocessing
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+
+import lightning as L
+import torch
+
+from lightning_devmove import BinaryTask, MultiTaskMixin, PredictionCollector
+
+from .tasks import Ours, Plain, Vectorised, holey
+from .timing import QUIET, print_table, show_time, start
+
+BATCH = 1024
+
+
+class Unscored(MultiTaskMixin, Plain):
+    def configure_tasks(self):
+        return [BinaryTask("y", columns=range(12))]
+
+
+def collect(stage, rows, on_disk):
+    batch = {"x": torch.rand(BATCH, 16), "y": holey(BATCH, 12, 0.17)}
+    options = {"verbose": False} if stage == "test" else {"return_predictions": False}
+    with tempfile.TemporaryDirectory() as folder:
+        collector = PredictionCollector(folder if on_disk else None)
+        run = getattr(L.Trainer(**QUIET, accelerator="cpu", callbacks=[collector]), stage)
+        run(Unscored(16, 16, 12), iter([batch] * 2), **options)
+        before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+        run(Unscored(16, 16, 12), (batch for _ in range(rows // BATCH)), **options)
+        seconds = time.perf_counter() - began
+        return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+
+
+def collecting():
+    rows = []
+    for stage in ("test", "predict"):
+        for on_disk in (False, True):
+            rows.append([stage, "Parquet" if on_disk else "memory"])
+            for count in (1_000_000, 10_000_000):
+                with multiprocessing.get_context("fork").Pool(1) as pool:  # for its own peak memory
+                    seconds, memory = pool.apply(collect, (stage, count, on_disk))
+                rows[-1].append(f"{show_time(seconds)}, +{memory:.0f} MiB")
+    print_table(
+        "PredictionCollector, 12 columns",
+        ["Loop", "Kept in", "1 million rows", "10 million rows"],
+        rows,
+    )
+
+
+class Stopwatch(L.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        self.began = time.perf_counter()
+
+    def on_train_epoch_end(self, trainer, module):
+        step = torch.tensor((time.perf_counter() - self.began) / trainer.num_training_batches)
+        trainer.callback_metrics["step"] = step.minimum(trainer.callback_metrics.get("step", step))
+
+
+def two_ranks():
+    rows = []
+    for columns in (12, 617):
+        batches = [{"x": torch.rand(128, 1024), "y": holey(128, columns, 0.71)}] * 120
+        steps = []
+        for model_type in (Ours, Vectorised):
+            options = QUIET | {"devices": 2, "max_epochs": 4, "strategy": "ddp_fork"}
+            trainer = L.Trainer(**options, accelerator="cpu", callbacks=[Stopwatch()])
+            trainer.fit(model_type(1024, 512, columns), torch.utils.data.DataLoader(batches, None))
+            steps.append(trainer.callback_metrics["step"].item())
+        rows.append([columns, *map(show_time, steps), f"{steps[1] / steps[0]:.2f}x"])
+    print_table(
+        "A training step on two gloo ranks",
+        ["Columns", "Ours", "Vectorised, inexact", "Against it"],
+        rows,
+    )
+
+
+def importing():
+    code = "import time, lightning; began = time.perf_counter(); import lightning_devmove; "
+    code += "print(time.perf_counter() - began)"
+    seconds = sorted(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
+    print(f"\nImporting the package after Lightning: {show_time(seconds[2])}")
+
+
+if __name__ == "__main__":
+    start()
+    collecting()
+    two_ranks()
+    importing()

@@ -1,0 +1,35 @@
+"""Tasks and callbacks from YAML: python examples/cli.py fit --config examples/cli.yaml"""
+
+import lightning as L
+import torch
+from lightning.pytorch.cli import LightningCLI
+from torch.utils.data import DataLoader, StackDataset
+
+from lightning_devmove import MultiTaskMixin, Task
+
+
+class Net(MultiTaskMixin, L.LightningModule):
+    def __init__(self, tasks: list[Task], widths: dict[str, int]):
+        super().__init__()
+        self.save_hyperparameters()
+        self.tasks = tasks
+        self.heads = torch.nn.ModuleDict({key: torch.nn.Linear(8, n) for key, n in widths.items()})
+
+    def configure_tasks(self) -> list[Task]:
+        return self.tasks
+
+    def forward(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {key: head(batch["x"]) for key, head in self.heads.items() if self.active[key]}
+
+
+class MadeUpData(L.LightningDataModule):
+    def train_dataloader(self) -> DataLoader:
+        x = torch.randn(512, 8)
+        signs = (x[:, :2] > 0).float().masked_fill(torch.rand(512, 2) < 0.3, torch.nan)
+        return DataLoader(StackDataset(x=x, signs=signs, largest=x[:, :3].argmax(1)), 32)
+
+    val_dataloader = train_dataloader
+
+
+if __name__ == "__main__":
+    LightningCLI(Net, MadeUpData)

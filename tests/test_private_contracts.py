@@ -1,0 +1,108 @@
+"""What _private.py assumes of torch, torchmetrics and Lightning."""
+
+import ast
+import re
+
+import lightning as L
+import pytest
+import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchmetrics import CatMetric, MaxMetric, MeanSquaredError
+
+from lightning_devmove import BatchTransfer, _private
+from lightning_devmove.patches import Patches
+
+from .containers import Holder, Registered
+from .helpers import ROOT, make_trainer
+from .test_trainer_transfer import Plain, batches
+
+
+def test_private_names_of_other_libraries_are_used_in_one_module():
+    sources = {
+        path: path.read_text(encoding="utf-8")
+        for path in (ROOT / "lightning_devmove").rglob("*.py")
+    }
+    ours = set(re.findall(r"(?:def |self\.|^    )(_\w+)", "".join(sources.values()), re.MULTILINE))
+    for path, source in sources.items():
+        used = {
+            node.attr for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute)
+        }
+        foreign = {name for name in used - ours - {"_fields"} if re.fullmatch(r"_[^_]\w*", name)}
+        assert not foreign or path.name == "_private.py", path
+
+
+def test_a_lightning_whose_names_have_moved_is_refused_at_setup(monkeypatch):
+    monkeypatch.delattr(type(make_trainer().fit_loop), "_should_accumulate")
+    with pytest.raises(RuntimeError, match=r"needs `Trainer.fit_loop._should_accumulate`"):
+        make_trainer(callbacks=[BatchTransfer()]).test(Plain(), batches())
+
+
+def test_clones_have_storage_of_their_own():
+    pieces = torch.arange(256, dtype=torch.uint8).split(128)
+    for piece, clone in zip(pieces, _private.clone_all(pieces)):
+        assert torch.equal(piece, clone) and clone.untyped_storage().nbytes() == 128
+
+
+def test_versions_show_edits_even_in_inference_mode():
+    tensor = torch.ones(1)
+    before = _private.version_of(tensor)
+    with torch.inference_mode():
+        tensor.add_(1)
+        inference = torch.ones(1)
+    assert _private.version_of(tensor) == before + 1
+    assert _private.version_of(inference) != _private.version_of(inference)
+
+
+def test_pytree_nodes():
+    assert _private.is_pytree_node(Registered) and not _private.is_pytree_node(Holder)
+    assert _private.pytree_children(Registered(1, 2)) == [1, 2]
+    assert _private.pytree_rebuild(Registered(1, 2), [3, 4]).b == 4
+
+
+@pytest.mark.filterwarnings("ignore:The ``compute`` method")
+@pytest.mark.parametrize(
+    ("make", "inputs"), [(MeanSquaredError, 2), (MaxMetric, 1), (CatMetric, 1)]
+)
+def test_merged_states_equal_one_metrics(make, inputs):
+    whole, merged, states = make(), make(), []
+    for data in torch.rand(3, inputs, 5):
+        part = make()
+        part.update(*data)
+        whole.update(*data)
+        states.append(part.metric_state)
+    _private.set_merged_states(merged, states)
+    _private.never_sync(merged)
+    merged.distributed_available_fn = lambda: True  # a sync would now fail
+    torch.testing.assert_close(merged.compute(), whole.compute())
+
+
+def test_what_a_loop_tells_while_it_moves_a_batch():
+    seen, patches = [], Patches()
+
+    class Probe(L.Callback):
+        def on_train_start(self, trainer, module):
+            def move(batch, **_):
+                fetcher = _private.active_fetcher(trainer)
+                index, combined = _private.next_train_batch_index(trainer), fetcher.combined_loader
+                seen.append(
+                    (index, _private.is_called_by_a_loop(module), fetcher.fetched, fetcher.batches)
+                )
+                assert _private.is_cycling(combined) and not _private.is_sequential(combined)
+                assert len(_private.loader_states(combined)) == 1
+                return batch
+
+            patches.set(trainer.strategy, "batch_to_device", move)
+            _private.override_loader_states(trainer, patches, lambda: ["ours"])
+
+        def on_train_batch_end(self, trainer, *_):
+            seen.append((_private.is_accumulating(trainer), _private.is_logging_step(trainer)))
+            assert trainer.fit_loop.state_dict()["state_dict"]["combined_loader"] == ["ours"]
+            assert _private.callback_metrics(trainer) is trainer.callback_metrics
+            assert _private.progress_bar_metrics(trainer) is trainer.progress_bar_metrics
+
+    trainer = make_trainer(callbacks=[Probe()], accumulate_grad_batches=2, log_every_n_steps=2)
+    with pytest.warns(UserWarning, match="no `val_dataloader`"):
+        trainer.fit(Plain(), StatefulDataLoader(range(3)))
+    assert seen[::2] == [(0, True, 1, []), (1, True, 2, []), (2, True, 3, [])]
+    assert seen[1::2] == [(True, False), (False, False), (False, True)]
+    assert not _private.has_validation_data(trainer) and not _private.spawns_processes(trainer)

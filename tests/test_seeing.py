@@ -1,0 +1,108 @@
+"""describe_batch and TransferMonitor."""
+
+import time
+
+import pandas as pd
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger
+from torch.utils.data import default_collate
+
+from lightning_devmove import BatchTransfer, TransferMonitor, describe_batch
+
+from . import simulated_device as sim
+from .containers import KINDS, Holder
+from .helpers import make_trainer
+from .models import Net, loader, make_rows
+from .test_simulated_device import Steps, run
+from .test_trainer_transfer import Plain
+
+
+def line_of(path, description):
+    return next(line for line in description.splitlines() if line.split()[0] == path)
+
+
+def test_a_description_shows_each_tensor_and_what_would_happen_to_it():
+    batch = {
+        "x": torch.ones(4, 256),
+        "target": torch.ones(4),
+        "meta": {"lengths": torch.arange(4), "big": torch.tensor([1e6])},
+        "names": list("abcd"),
+        "hidden": [Holder(None, Holder(torch.ones(1), None))],
+    }
+    text = describe_batch(
+        batch, "meta", dtype=torch.half, keep_dtype="target", keep_on_host="**.lengths"
+    )
+    shown = " ".join(line_of("x", text).split())
+    assert shown == "x [4, 256] float32 cpu 4 KiB cast to float16, to meta"
+        "x",
+        "[4,",
+        "256]",
+        "float32",
+        "cpu",
+        "4",
+        "KiB",
+        "cast",
+        "to",
+        "float16,",
+        "to",
+        "meta",
+    ]
+    assert line_of("target", text).endswith("dtype kept, to meta")
+    assert line_of("meta.lengths", text).endswith("kept on host")
+    assert "OVERFLOWS (1e+06)" in line_of("meta.big", text)
+    assert line_of("names", text).endswith("list of 4")
+    assert line_of("hidden.0", text).endswith("NOT MOVED: tensors at .b")
+
+
+def test_a_long_batch_is_cut_short_but_its_problems_are_not():
+    batch = {f"f{n}": torch.ones(2) for n in range(617)} | {"last": Holder(torch.ones(1), None)}
+    text = describe_batch(batch)
+    assert len(text.splitlines()) < 20 and "NOT MOVED" in text and "617 tensors" in text
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "namedtuple by index"])
+def test_the_paths_shown_are_the_ones_that_users_write(kind):
+    make, paths, _ = KINDS[kind]
+    text = describe_batch(make(torch.rand(2, 3), torch.rand(2, 3)))
+    assert all("[2, 3]" in line_of(path, text) for path in paths) and "NOT MOVED" not in text
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_the_monitor_blames_a_slow_loader(accumulation, capsys):
+    def slow(rows):
+        time.sleep(0.1)
+        return default_collate(rows)
+
+    rows, monitor = make_rows(16), TransferMonitor()
+    options = {
+        "logger": CSVLogger("."),
+        "log_every_n_steps": 1,
+        "accumulate_grad_batches": accumulation,
+    }
+    trainer = make_trainer(callbacks=[monitor], **options)
+    trainer.fit(Net(), loader(rows, 4, collate_fn=slow))
+    log = pd.read_csv(f"{trainer.logger.log_dir}/metrics.csv").filter(like="transfer/").dropna()
+    batch = default_collate(rows)
+    assert len(log) == 4 // accumulation and (log["transfer/wait_seconds"] >= 0.1).all()
+    assert (log["transfer/bytes_per_batch"] == sum(t.nbytes for t in batch.values()) / 4).all()
+    assert (log["transfer/rows_per_second"] <= 40).all()
+    labels = [batch[key] for key in ("y", "family", "logp", "tags", "rare")]
+    assert monitor.totals["labels"] == sum(((y == y) & (y != -100)).sum() for y in labels)
+    assert "more workers" in capsys.readouterr().out
+    assert "batch_to_device" not in vars(trainer.strategy)
+
+
+def copies_seen():
+    found = []
+    for callbacks in ([], [BatchTransfer()]):
+        monitor, steps = TransferMonitor(summary=False), Steps()
+        trainer = make_trainer(callbacks=[*callbacks, monitor, steps], **sim.trainer_options())
+        trainer.fit(Plain(), loader(make_rows(12), 4))
+        events = steps.events[-1]
+        found.append((monitor.totals["copies"] / 3, events["copies"], events["syncs"]))
+    return found
+
+
+def test_the_monitor_counts_the_devices_own_copies_and_adds_no_sync():
+    assert run(copies_seen) == [(8, 8, 0), (1, 1, 0)]

@@ -35,19 +35,6 @@ def test_a_description_shows_each_tensor_and_what_would_happen_to_it():
     )
     shown = " ".join(line_of("x", text).split())
     assert shown == "x [4, 256] float32 cpu 4 KiB cast to float16, to meta"
-        "x",
-        "[4,",
-        "256]",
-        "float32",
-        "cpu",
-        "4",
-        "KiB",
-        "cast",
-        "to",
-        "float16,",
-        "to",
-        "meta",
-    ]
     assert line_of("target", text).endswith("dtype kept, to meta")
     assert line_of("meta.lengths", text).endswith("kept on host")
     assert "OVERFLOWS (1e+06)" in line_of("meta.big", text)

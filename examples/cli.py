@@ -1,9 +1,11 @@
 """Tasks and callbacks from YAML: python examples/cli.py fit --config examples/cli.yaml"""
 
+from typing import Any
+
 import lightning as L
 import torch
 from lightning.pytorch.cli import LightningCLI
-from torch.utils.data import DataLoader, StackDataset
+from torch.utils.data import DataLoader
 
 from lightning_devmove import MultiTaskMixin, Task
 
@@ -26,7 +28,10 @@ class MadeUpData(L.LightningDataModule):
     def train_dataloader(self) -> DataLoader:
         x = torch.randn(512, 8)
         signs = (x[:, :2] > 0).float().masked_fill(torch.rand(512, 2) < 0.3, torch.nan)
-        return DataLoader(StackDataset(x=x, signs=signs, largest=x[:, :3].argmax(1)), 32)
+        rows: Any = [
+            {"x": row, "signs": sign, "largest": row[:3].argmax()} for row, sign in zip(x, signs)
+        ]
+        return DataLoader(rows, batch_size=32)
 
     val_dataloader = train_dataloader
 

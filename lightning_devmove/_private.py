@@ -208,6 +208,18 @@ def call_hooks_and_clip(plugin: Any, module: Any, optimizer: Any) -> None:
     plugin._after_closure(module, optimizer)
 
 
+def has_static_graph(strategy: Any) -> bool:
+    return bool(getattr(strategy, "_ddp_kwargs", {}).get("static_graph"))
+
+
+def is_starting_a_loop() -> bool:
+    """Whether the caller is running because a CombinedLoader has called `iter` on a loader."""
+    frame = inspect.currentframe()
+    while frame is not None and not frame.f_globals.get("__name__", "").endswith("combined_loader"):
+        frame = frame.f_back
+    return frame is not None
+
+
 def is_called_by_a_loop(module: Any) -> bool:
     """Within `strategy.batch_to_device`: whether a loop called it, and not the user."""
     return module._current_fx_name == "batch_to_device"

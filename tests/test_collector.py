@@ -103,7 +103,7 @@ def test_rows_come_once_and_in_the_data_sets_order(kind, output_dir, monkeypatch
 def test_a_collate_function_that_reorders_needs_the_uid():
     collect(lambda: loader(ROWS, 4, collate_fn=reversed_collate), uid="id", order="uid")
     dropping = loader(ROWS, 4, collate_fn=lambda rows: default_collate(rows[1:]))
-    with pytest.raises(ValueError, match=r"drew 4 rows, but the batch gave 3.*order='uid'"):
+    with pytest.raises(ValueError, match=r"4 rows. Found 3.*order='uid'"):
         make_trainer(callbacks=[PredictionCollector()]).predict(Net(), dropping)
 
 

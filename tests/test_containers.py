@@ -1,3 +1,4 @@
+import enum
 import gc
 
 import numpy as np
@@ -14,6 +15,7 @@ from lightning_devmove import apply_to_sample, move_to_cpu, move_to_device
 
 from .containers import KINDS, Holder, Pair, Plain, reach
 
+Name = enum.Enum("Name", {"Y": "y"}, type=str)
 every_kind = pytest.mark.parametrize(("make", "paths", "check"), KINDS.values(), ids=KINDS)
 
 
@@ -139,7 +141,9 @@ def test_a_batch_that_contains_itself_is_refused(device):
         move_to_device({"x": inner}, device)
 
 
-leaves = st.one_of(st.integers(0, 9).map(torch.tensor), st.text(max_size=2), st.none(), st.integers())
+leaves = st.one_of(
+    st.integers(0, 9).map(torch.tensor), st.text(max_size=2), st.none(), st.integers()
+)
 trees = st.recursive(
     leaves,
     lambda inner: st.one_of(
@@ -156,3 +160,21 @@ trees = st.recursive(
 def test_any_tree_gives_what_torchs_pytree_gives(tree):
     expected = _pytree.tree_map_only(torch.Tensor, lambda t: t + 1, tree)
     assert repr(apply_to_sample(lambda t: t + 1, tree)) == repr(expected)
+
+
+def test_a_to_method_may_pass_its_options_to_one_that_takes_none():
+    class Outer(Holder):
+        def to(self, *args, **kwargs):
+            return Outer(self.a.to(*args, **kwargs), self.b)
+
+    class Boxes(Holder):
+        def to(self, device):
+            return Boxes(self.a.to(device), None)
+
+    assert move_to_device(Outer(Boxes(torch.ones(1), None), None), "meta").a.a.is_meta
+
+
+@pytest.mark.parametrize("path", [("t", Name.Y), ("t", "y"), "t.y"])
+def test_keys_that_are_string_enums(path):
+    moved = move_to_device({"t": {Name.Y: torch.ones(1)}}, "meta", keep_on_host=[path])
+    assert moved["t"][Name.Y].is_cpu

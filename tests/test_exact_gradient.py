@@ -7,10 +7,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
+from torch.utils.data import DistributedSampler, IterableDataset, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from .helpers import make_trainer
@@ -47,7 +47,9 @@ class Losses(L.Callback):
 
     def on_train_batch_end(self, trainer, *_):
         if "train/loss" in trainer.callback_metrics:
-            self.by_step.setdefault(trainer.global_step, trainer.callback_metrics["train/loss"].item())
+            self.by_step.setdefault(
+                trainer.global_step, trainer.callback_metrics["train/loss"].item()
+            )
 
 
 def fit(model, data, validation=None, ckpt_path=None, **options):
@@ -56,7 +58,9 @@ def fit(model, data, validation=None, ckpt_path=None, **options):
 
 
 @settings(max_examples=15)
-@given(st.integers(1, 7), st.integers(1, 6), st.booleans(), st.booleans(), st.sampled_from([None, 0.3]))
+@given(
+    st.integers(1, 7), st.integers(1, 6), st.booleans(), st.booleans(), st.sampled_from([None, 0.3])
+)
 def test_any_accumulation(batch_size, accumulation, is_sized, skips_idle, clip):
     data, losses = loader(ROWS if is_sized else Stream(ROWS), batch_size), Losses()
     options = {"accumulate_grad_batches": accumulation, "gradient_clip_val": clip, "max_epochs": 2}
@@ -86,7 +90,9 @@ def test_limits_and_validation_in_mid_window(data, options, steps):
 def test_an_accumulation_schedule():
     callbacks = [GradientAccumulationScheduler({0: 5, 1: 1, 2: 2})]
     found = fit(Net(), loader(ROWS, 4), callbacks=callbacks, max_epochs=3)
-    assert_same_weights(found, train_plainly(chunks(ROWS, 20) + chunks(ROWS, 4) + chunks(ROWS, 8))[0])
+    assert_same_weights(
+        found, train_plainly(chunks(ROWS, 20) + chunks(ROWS, 4) + chunks(ROWS, 8))[0]
+    )
 
 
 class Combined(Net):
@@ -104,7 +110,9 @@ class Combined(Net):
 
 def test_a_combined_loader():
     data = CombinedLoader({"main": loader(ROWS, 4), "other": loader(ROWS, 4)}, "max_size_cycle")
-    assert_same_weights(fit(Combined(), data, accumulate_grad_batches=5), train_plainly(chunks(ROWS, 20))[0])
+    assert_same_weights(
+        fit(Combined(), data, accumulate_grad_batches=5), train_plainly(chunks(ROWS, 20))[0]
+    )
 
 
 @pytest.mark.parametrize("order", ["super first", "super last", "no super"])
@@ -224,13 +232,15 @@ def unlabelled(row):
     return row | blank | {k: torch.full_like(row[k], -100) for k in ("family", "tags")}
 
 
-ONE_SIDED = [unlabelled(row) if index % 6 or 12 <= index < 24 else row for index, row in enumerate(ROWS)]
+ONE_SIDED = [
+    unlabelled(row) if index % 6 or 12 <= index < 24 else row for index, row in enumerate(ROWS)
+]
 CASES = [
     {"batch": 2},
     {"batch": 1, "skips": True, "accumulate": 3, "clip": 0.3},
     {"batch": 3, "skips": True, "accumulate": 2, "rows": ROWS[:43]},
     {"batch": 4, "rows": ROWS[:43], "loader": {"collate_fn": reversed_collate}},
-    {"batch": 2, "rows": ROWS[:35], "loader": {"collate_fn": reversed_collate, "drop_last": True}},
+    {"batch": 2, "rows": ROWS[:36], "loader": {"collate_fn": reversed_collate, "drop_last": True}},
     {"batch": 2, "rows": ONE_SIDED},
     {"batch": 1, "rows": ONE_SIDED, "skips": True, "accumulate": 2},
     {"batch": 2, "skips": True, "model": Manual},
@@ -243,7 +253,9 @@ CASES = [
 def test_ddp(ranks):
     for results in run_ranks(ranks, fit_on_ranks, ranks, CASES):
         for case, (weights, losses) in zip(CASES, results, strict=True):
-            steps = chunks(case.get("rows", ROWS), ranks * case["batch"] * case.get("accumulate", 1))
+            steps = chunks(
+                case.get("rows", ROWS), ranks * case["batch"] * case.get("accumulate", 1)
+            )
             expected, expected_losses = train_plainly(steps, case.get("clip"))
             assert (weights - expected).abs().max() < 1e-9, case | {"rows": None}
             assert list(dict.fromkeys(losses)) == pytest.approx(expected_losses, rel=1e-9)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import lightning as L
+import numpy as np
 import pytest
 import pytorch_lightning
 import torch
@@ -67,7 +68,9 @@ def saved(tasks, extra=None):
 @pytest.mark.filterwarnings("ignore:Skipping .* safely dump to YAML")  # as for any metric
 def test_tasks_and_callbacks_as_hyperparameters_survive_a_weights_only_load():
     tasks = Net(with_metrics=True).configure_tasks()
-    tasks[-1] = devmove.RegressionTask("rare", loss=torch.nn.HuberLoss("none"))
+    tasks[-1] = devmove.RegressionTask(
+        "rare", loss=torch.nn.HuberLoss("none"), weight=np.float64(2)
+    )
     expected = saved(tasks, devmove.BatchTransfer(keep_dtype=["x"]))
     admitted = torch.serialization.get_safe_globals()
     with open("model.ckpt", "rb") as file:

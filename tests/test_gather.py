@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,7 +38,11 @@ def test_every_kind_of_task_equals_a_plain_loop(rows, seed):
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from("brm"), st.integers(2, 6), st.floats(0, 1)), min_size=1, max_size=12),
+    st.lists(
+        st.tuples(st.sampled_from("brm"), st.integers(2, 6), st.floats(0, 1)),
+        min_size=1,
+        max_size=12,
+    ),
     st.integers(1, 9),
     seeds,
 )
@@ -46,7 +52,9 @@ def test_many_separate_heads_equal_a_plain_loop_whatever_unlabelled_outputs_hold
     for number, (kind, classes, missing) in enumerate(specs):
         name, known = f"task.{number}", torch.rand(rows) >= missing
         output = logits(rows, classes) if kind == "m" else logits(rows)
-        label = torch.randint(classes if kind == "m" else 2, (rows,)).to(torch.long if kind == "m" else torch.double)
+        label = torch.randint(classes if kind == "m" else 2, (rows,)).to(
+            torch.long if kind == "m" else torch.double
+        )
         make, loss = {
             "b": (BinaryTask, F.binary_cross_entropy_with_logits),
             "r": (RegressionTask, F.mse_loss),
@@ -88,7 +96,9 @@ def test_the_output_decides_whether_float_labels_are_soft(label, shape):
     output, label = logits(*shape), torch.tensor(label).double()
     target = label if len(shape) == 2 else label.long().flatten()
     expected = F.cross_entropy(output.flatten(0, -2), target)
-    torch.testing.assert_close(gather_losses([MulticlassTask("y")], output, {"y": label}).loss, expected)
+    torch.testing.assert_close(
+        gather_losses([MulticlassTask("y")], output, {"y": label}).loss, expected
+    )
 
 
 def test_a_soft_label_is_missing_as_a_whole():
@@ -119,7 +129,10 @@ def test_columns_are_exactly_one_task_each(average_over, weight_shape, seed):
     task = RegressionTask("y", columns=["p", "q"], weight=[2, 3], **options)
     together = gather_losses([task], output, {"y": label, "w": weights})
     for column, name in enumerate(task.names):
-        batch = {name: label[..., column], "w": weights[..., column] if weights.ndim > 1 else weights}
+        batch = {
+            name: label[..., column],
+            "w": weights[..., column] if weights.ndim > 1 else weights,
+        }
         alone = gather_losses([RegressionTask(name, **options)], output[..., column], batch)
         for field in ("losses", "counts", "uids", "probs", "golds"):
             found, expected = getattr(together, field).get(name), getattr(alone, field).get(name)
@@ -129,7 +142,12 @@ def test_columns_are_exactly_one_task_each(average_over, weight_shape, seed):
 
 
 def test_only_active_rows_and_labelled_tasks_are_gathered():
-    tasks = [MulticlassTask("tags"), BinaryTask("flag"), RegressionTask("idle"), BinaryTask("absent")]
+    tasks = [
+        MulticlassTask("tags"),
+        BinaryTask("flag"),
+        RegressionTask("idle"),
+        BinaryTask("absent"),
+    ]
     outputs = {"tags": logits(3, 2, 4), "flag": logits(3, 1)}
     batch = {
         "tags": torch.tensor([[-100, -100], [1, -100], [3, 0]]),
@@ -153,10 +171,16 @@ def test_a_batch_without_labels_has_a_zero_loss_and_gradient():
     assert (gathered.loss.item(), output.grad.tolist(), gathered.losses) == (0, [0, 0], {})
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.half, torch.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.uint8, torch.int32, torch.half, torch.bfloat16]
+)
 def test_ordinary_labels_just_work(dtype):
     label, flags, classes = torch.tensor([1, 0, 1]), logits(3), logits(3, 2)
-    tasks = [BinaryTask("b", label="y"), RegressionTask("r", label="y", output="b"), MulticlassTask("m", label="y")]
+    tasks = [
+        BinaryTask("b", label="y"),
+        RegressionTask("r", label="y", output="b"),
+        MulticlassTask("m", label="y"),
+    ]
     gathered = gather_losses(tasks, {"b": flags, "m": classes}, {"y": label.to(dtype)})
     expected = {
         "b": F.binary_cross_entropy_with_logits(flags, label.double()),
@@ -221,10 +245,20 @@ def bad(task, output, label, message, **batch):
         bad(MulticlassTask("y"), (1, 3), [[0.5, 0.5]], "3 classes. Found 2"),
         bad(MulticlassTask("y", class_weight=[1, 2]), (2, 3), [0, 1], "3 classes. Found 2"),
         bad(BinaryTask("y"), (2,), [0, -1], "0 or 1.*Found -1"),
-        bad(BinaryTask("y", columns=["a", "b"]), (2, 3), [[0] * 3] * 2, r"each column. Found \[2, 3\]"),
+        bad(
+            BinaryTask("y", columns=["a", "b"]),
+            (2, 3),
+            [[0] * 3] * 2,
+            r"each column. Found \[2, 3\]",
+        ),
         bad(BinaryTask("y", pos_weight=[1, 2]), (3,), [0, 1, 1], r"broadcast.*Found \[2\]"),
         bad(RegressionTask("y"), (2,), [0, torch.inf], "finite.*Found inf"),
-        bad(RegressionTask("y"), (2, 2), [0.0, 1.0], r"\[2\], since nothing is broadcast. Found \[2, 2\]"),
+        bad(
+            RegressionTask("y"),
+            (2, 2),
+            [0.0, 1.0],
+            r"\[2\], since nothing is broadcast. Found \[2, 2\]",
+        ),
         bad(RegressionTask("y"), (1,), [NAN, 1.0], r"Found \[1\]"),
         bad(RegressionTask("y"), {"z": torch.ones(1)}, [1.0], r"must hold 'y'. Found \['z'\]"),
         bad(RegressionTask("y"), torch.ones(1).long(), [1.0], "floating-point.*int64"),
@@ -263,6 +297,7 @@ def test_duplicate_names(other):
 @pytest.mark.parametrize(
     "options",
     [
+        {"label": "targets.*.y"},
         {"columns": "abc"},
         {"columns": ["a", "a"]},
         {"weight": [1, 2]},
@@ -279,3 +314,47 @@ def test_duplicate_names(other):
 def test_bad_options_are_refused_at_once(options):
     with pytest.raises(ValueError, match="Task 'y'"):
         MulticlassTask("y", **options)
+
+
+@given(
+    st.sampled_from(["binary", "regression", "segmentation"]),
+    st.booleans(),
+    st.floats(0, 0.5),
+    seeds,
+)
+def test_masking_bulky_labels_equals_picking_them(kind, by_rows, missing, seed):
+    torch.manual_seed(seed)
+    options = {
+        "average_over": "rows" if by_rows else "labels",
+        "columns": seed % 2 * list("abc") or None,
+    }
+    task = {
+        "binary": BinaryTask("y", pos_weight=[1, 2, 3], **options),
+        "regression": RegressionTask("y", ignore_index=-100, **options),
+        "segmentation": MulticlassTask("y", class_dim=1, label_smoothing=0.1, **options),
+    }[kind]
+    holes, label = torch.rand(4, 5, 3) < missing, torch.randint(2, (4, 5, 3))
+    label = (
+        label.masked_fill(holes, -100)
+        if kind != "binary"
+        else label.float().masked_fill(holes, NAN)
+    )
+    clean = logits(4, 2, 5, 3) if kind == "segmentation" else logits(4, 5, 3)
+    output = clean.masked_fill(holes.unsqueeze(1) if kind == "segmentation" else holes, NAN)
+    picked = gather_losses([task], output, {"y": label})
+    with mock.patch("lightning_devmove.tasks.labels.BULKY_POSITIONS", 0):
+        masked = gather_losses([task], output, {"y": label})
+        with pytest.raises(ValueError, match="Task 'y'"):
+            wrong = label.float() / 0 if kind == "regression" else label.masked_fill(~holes, 2)
+            gather_losses([task], output, {"y": wrong})
+    assert_same_loss_and_gradients(masked.loss, picked.loss, [clean])
+    for field in ("losses", "counts", "probs"):
+        torch.testing.assert_close(
+            dict(getattr(masked, field)), dict(getattr(picked, field)), equal_nan=True
+        )
+
+
+def test_a_loss_object_with_weights_by_column_is_refused():
+    loss = nn.BCEWithLogitsLoss(reduction="none", pos_weight=torch.tensor([9.0, 1.0]))
+    with pytest.raises(ValueError, match="task's own pos_weight"):
+        BinaryTask("y", columns=["a", "b"], loss=loss)

@@ -220,10 +220,7 @@ def shuffled(sizes, batch_size, **options):
 
 def counted(mixer):
     """Each batch's rows, less the repeats."""
-    return [
-        batch.tolist()[: max(0, len(batch) - mixer.repeated_rows(index))]
-        for index, batch in enumerate(mixer)
-    ]
+    return [[] if mixer.is_repeat(index) else batch.tolist() for index, batch in enumerate(mixer)]
 
 
 @settings(max_examples=60)

@@ -212,7 +212,7 @@ def test_a_term_may_be_added_to_the_loss():
 def test_a_mistyped_label_is_an_error_if_it_is_the_only_one_and_else_a_warning():
     tasks = [MulticlassTask("y"), MulticlassTask("typo", label="yy")]
     with pytest.raises(ValueError, match=r"no task's label.*'yy'.*Nearest paths: 'y'"):
-        make_trainer().fit(Small(tasks[1:], None), as_loader(TOKENS))
+        make_trainer().fit(Small(tasks[1:], lambda *_: {}), as_loader(TOKENS))
     with pytest.warns(UserWarning, match=r"'yy' \(the label of task 'typo'\).*paths: 'y'"):
         make_trainer().fit(Small(tasks, lambda m, b: {"y": m.head(b["x"])}), as_loader(TOKENS))
 

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 from scipy.stats import pearsonr
 from sklearn import metrics as sk
 from torch.utils.data import default_collate
-from torchmetrics import MetricCollection, classification, regression
+from torchmetrics import MetricCollection, classification, regression, wrappers
 
 from lightning_devmove import BinaryTask, MulticlassTask, RegressionTask
 from lightning_devmove.tasks import scoreboard
@@ -287,3 +287,25 @@ def test_training_and_validation_scores_in_a_distributed_fit():
     expected = expected_figures(ROWS, "train") | expected_figures(ROWS, "val")
     expected |= expected_figures(ROWS[:21], "val/a") | expected_figures(ROWS[21:], "val/b")
     assert run_ranks(2, fit_and_validate) == [close_to(expected)] * 2
+
+
+def score_wrappers(ranks):
+    f1 = wrappers.ClasswiseWrapper(classification.MulticlassF1Score(3, average=None))
+    best = wrappers.MinMaxMetric(classification.MulticlassAccuracy(3, average="micro"))
+    task = MulticlassTask("y", columns=["p", "q"], metrics={"f1": f1, "coverage": best})
+    gold = torch.arange(12) % 3
+    rows = [{"y": torch.stack([label, label])} for label in gold]
+
+    def forward(model, batch):  # column p is right in the first epoch only, and q always
+        guess = (batch["y"] + torch.tensor([model.current_epoch, 0])) % 3
+        return torch.eye(3)[guess] + 0 * model.head(torch.ones(4)).sum()
+
+    trainer = make_trainer(max_epochs=2, **({"strategy": "ddp", "devices": 2} if ranks > 1 else {}))
+    trainer.fit(Small([task], forward), loader(rows, 4), loader(rows, 4))
+    keys = "f1/multiclassf1score_1", "coverage/raw", "coverage/max"
+    return [trainer.callback_metrics[f"val/y/{c}/{key}"].item() for c in "pq" for key in keys]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_wrapped_metrics_keep_columns_apart_and_may_span_epochs(ranks):
+    assert run_ranks(ranks, score_wrappers, ranks) == [[0, 0, 1, 1, 1, 1]] * ranks

@@ -7,6 +7,7 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import default_collate
+from torch_geometric.data import Batch, HeteroData
 
 from lightning_devmove import BatchTransfer, TransferMonitor, describe_batch
 
@@ -42,10 +43,16 @@ def test_a_description_shows_each_tensor_and_what_would_happen_to_it():
     assert line_of("hidden.0", text).endswith("NOT MOVED: tensors at .b")
 
 
+def test_a_wrappers_book_keeping_does_not_hide_the_users_tensor():
+    graph = HeteroData()
+    graph["paper"].x = torch.ones(3, 4)
+    assert "[6, 4]" in line_of("paper.x", describe_batch(Batch.from_data_list([graph, graph])))
+
+
 def test_a_long_batch_is_cut_short_but_its_problems_are_not():
     batch = {f"f{n}": torch.ones(2) for n in range(617)} | {"last": Holder(torch.ones(1), None)}
     text = describe_batch(batch)
-    assert len(text.splitlines()) < 20 and "NOT MOVED" in text and "617 tensors" in text
+    assert len(text.splitlines()) < 25 and "NOT MOVED" in text and "617 tensors" in text
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "namedtuple by index"])

@@ -1,5 +1,7 @@
 """Each check runs in a process of its own, since the device cannot be unregistered."""
 
+import copy
+
 import lightning as L
 import pytest
 import torch
@@ -172,6 +174,21 @@ class Wide(MultiTaskMixin, L.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def train_on_bulky_labels():
+    label = torch.rand(3, 256, 300).round().masked_fill(torch.rand(3, 256, 300) < 0.7, torch.nan)
+    batches = [{"id": torch.ones(1), "x": torch.rand(256, 2), "y": y.half()} for y in label]
+    on_cpu = Wide(300)
+    on_device = copy.deepcopy(on_cpu)
+    make_trainer().fit(on_cpu, loader(batches, None))
+    steps, _ = fit(on_device, loader(batches, None))
+    torch.testing.assert_close(steps.weights, weights_of(on_cpu))
+    return steps.events[-1]["copies"], steps.events[-1]["syncs"]
+
+
+def test_bulky_labels_are_masked_on_the_device():
+    assert run(train_on_bulky_labels) == (1, 0)
 
 
 def operations_by_width():

@@ -41,7 +41,7 @@ class Container:
             if isinstance(member, MemberDescriptorType)
         }
         self.has_to = callable(getattr(cls, "to", None))
-        self.to_options = {"non_blocking": True} if self.has_to and _can_defer(cls) else {}
+        self._to_can_defer = True
         # All its state is in its `__dict__`, and is reached by attribute.
         self.is_record = (
             type(self) is Container
@@ -50,6 +50,15 @@ class Container:
         )
         # The nearest `__new__` that is not written in Python, and so takes no arguments.
         self._new: Any = next(b.__new__ for b in cls.__mro__ if inspect.isbuiltin(b.__new__))
+
+    def call_to(self, node: Any, device: Any, may_defer: bool) -> Any:
+        if may_defer and self._to_can_defer:
+            try:
+                return node.to(device, non_blocking=True)
+            except TypeError:
+                # Signatures cannot tell: `**kwargs` may be passed on to a part that refuses it.
+                self._to_can_defer = False
+        return node.to(device)
 
     def has_private_names(self, record: Any) -> bool:
         return " _" in " " + " ".join(record.__dict__)
@@ -215,11 +224,3 @@ def _own_dict(node: Any) -> Any:
         return object.__getattribute__(node, "__dict__")
     except AttributeError:
         return {}
-
-
-def _can_defer(cls: Any) -> bool:
-    try:
-        parameters = inspect.signature(cls.to).parameters.values()
-    except ValueError:  # written in C
-        return False
-    return any(p.name == "non_blocking" or p.kind is p.VAR_KEYWORD for p in parameters)

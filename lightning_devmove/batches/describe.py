@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sized
+from collections.abc import Sized, ValuesView
+from functools import reduce
+from operator import getitem
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..text_table import show_bytes, text_table
 from .containers import Container, container_of
 from .devices import Device, resolve_device
+from .lookup import visible_children
 from .move import make_policy
 from .overflow import overflowing_value
 from .paths import Paths, Trail
 from .policy import HOST, OnOverflow, Policy
 from .walk import children_of, tensors_in
 
-MOST_CHILDREN = 12
+MOST_CHILDREN = 16
 _SEARCH_DEPTH = 3
 
 
@@ -89,15 +93,7 @@ def _describe(
 
 
 def _visible_children(node: Any, trail: Trail) -> list[tuple[Any, Trail]]:
-    """The children, with those of a wrapper's own storage in its place."""
-    visible = []
-    for key, child in children_of(node):
-        below = trail[key]
-        if below.parts == trail.parts:
-            visible += _visible_children(child, below)
-        else:
-            visible.append((child, below))
-    return list({below.parts: (child, below) for child, below in reversed(visible)}.values())[::-1]
+    return [(child, reduce(getitem, way, trail)) for way, child in visible_children(node).values()]
 
 
 def _plan(tensor: Tensor, trail: Trail, policy: Policy, target: torch.device | None) -> str:
@@ -142,6 +138,9 @@ def _stuck(node: Any, depth: int) -> list[str]:
     """The attributes of an object that the walk does not enter, under which there are tensors."""
     if depth == 0 or isinstance(node, (type, str, bytes, int, float)) or container_of(type(node)):
         return []
+    if isinstance(node, ValuesView) or (isinstance(node, np.ndarray) and node.dtype == object):
+        items = list(node.flat if isinstance(node, np.ndarray) else node)
+        return [f"[{trail.parts[0]}]" for _, trail in tensors_in(items)]
     container = Container(type(node))
     opened, values = container.open(node)
     return [

@@ -1,18 +1,15 @@
-"""Paths into a batch: parsing, looking one up, and matching many while walking."""
+"""Paths into a batch: parsing, showing, and matching many while walking."""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
-
-from torch import Tensor
 
 Parts = tuple[Any, ...]
 Path = str | int | Parts
 Paths = str | Iterable[Path]
 
-ABSENT: Any = object()
 _MOST_CACHED_KEYS = 4096
 
 
@@ -56,41 +53,21 @@ def literal(parts: Parts) -> Parts:
 def show(parts: Parts) -> str:
     if any("." in str(part) for part in parts):
         return repr(parts)
-    return repr(".".join(map(str, parts))) if parts else "the top of the batch"
+    return repr(".".join(map(text_of, parts))) if parts else "the top of the batch"
 
 
 def nearest(wanted: Parts, found: Iterable[Parts]) -> str:
     """A sentence that lists the paths in `found` most like `wanted`."""
-    by_text = {".".join(map(str, parts)): parts for parts in found}
+    by_text = {".".join(map(text_of, parts)): parts for parts in found}
     best = difflib.get_close_matches(".".join(map(str, wanted)), by_text, n=5, cutoff=0)
     if not best:
         return "The batch holds no tensors."
     return f"Nearest paths: {', '.join(show(by_text[text]) for text in best)}."
 
 
-def lookup(batch: Any, parts: Parts) -> Any:
-    """The value at a path without wildcards, or `ABSENT`."""
-    for part in parts:
-        batch = batch[part] if type(batch) is dict and part in batch else _child(batch, part)
-        if batch is ABSENT:
-            break
-    return batch
-
-
-def _child(node: Any, part: Any) -> Any:
-    if node is None or isinstance(node, (Tensor, str, bytes)):
-        return ABSENT
-    text = str(part)
-    if isinstance(node, Mapping):
-        if type(node) is dict and not text.isdecimal() and isinstance(part, str):
-            return ABSENT
-        for key in list(node.keys()):  # some mappings raise when asked for a key of another type
-            if key == part or str(key) == text:
-                return node[key]
-    elif isinstance(node, Sequence) and text.isdecimal():
-        return node[int(text)] if int(text) < len(node) else ABSENT
-    value = getattr(node, text, ABSENT)
-    return ABSENT if callable(value) else value
+def text_of(part: Any) -> str:
+    """A member of a `(str, Enum)` reads as its value."""
+    return str.__str__(part) if isinstance(part, str) else str(part)
 
 
 class Place(dict[Any, "Place"]):
@@ -120,7 +97,7 @@ class Place(dict[Any, "Place"]):
             elif _is_wildcard(rest[0], "*"):
                 self._wild.append((tag, rest[1:]))
             else:
-                self._named.setdefault(str(rest[0]), []).append((tag, rest[1:]))
+                self._named.setdefault(text_of(rest[0]), []).append((tag, rest[1:]))
         self.tags = frozenset(tags)
 
     @classmethod
@@ -131,7 +108,7 @@ class Place(dict[Any, "Place"]):
         names, transparent = key if type(key) is Key else ((key,), False)
         pending = list(self._pending if transparent else self._wild)
         for name in names:
-            pending += self._named.get(name if isinstance(name, str) else str(name), ())
+            pending += self._named.get(text_of(name), ())
         state = frozenset(pending)
         if state not in self._known:
             self._known[state] = Place(state, self._known)

@@ -175,7 +175,7 @@ class Transfer:
                     kept.setdefault(trail.parts, deque()).append(tensor)
         if place is not None and HOST in place.tags:
             return twin
-        moved = twin.to(self.device, **(container.to_options if self._may_defer() else {}))
+        moved = container.call_to(twin, self.device, self._may_defer())
         moved = twin if moved is None else moved
 
         def put_back(tensor: Tensor, trail: Trail) -> Tensor:

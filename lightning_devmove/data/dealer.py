@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler
 
 from ..patches import Patches
 from .randomness import seed_of, seeded
-from .repeats import WHOLE_BATCH, set_aside_repeats
+from .repeats import drop_repeat
 from .source import Share, Stint, announce_epoch, length_of, loader_error, samplers_of
 
 
@@ -22,7 +22,7 @@ class Dealer:
     Attributes:
         units: The sampler of what is dealt out: rows or batches.
         length: As in `Source`.
-        repeats: As in `Source`.
+        ends_in_repeat: As in `Source`.
     """
 
     def __init__(
@@ -40,16 +40,17 @@ class Dealer:
             self.units, self._group = batches.sampler, batches.batch_size * self._ranks
 
         count = length_of(self.units, name, cap)
-        self._unit_count = (cap or 0) * self._group if count is None else count
-        self.length, left_over = divmod(self._unit_count, self._group)
-        self.repeats = 0
-        if left_over and not (self._deals_rows and batches.drop_last):
-            self.length += 1
-            self.repeats = WHOLE_BATCH if left_over <= self._rank else 0
+        self.ends_in_repeat = False
         if self.is_split_by_user and count is not None:
             patches = Patches()
-            self.repeats = set_aside_repeats(loader, patches)
+            self.ends_in_repeat = drop_repeat(loader, patches)
+            count = length_of(self.units, name, cap)
             patches.undo()
+        self._unit_count = (cap or 0) * self._group if count is None else count
+        self.length, left_over = divmod(self._unit_count, self._group)
+        if left_over and not (self._deals_rows and batches.drop_last):
+            self.length += 1
+            self.ends_in_repeat = left_over <= self._rank
 
     def draw(self, stint: Stint, number: int) -> list[Any]:
         """This rank's indices for each batch that the stint takes from a pass."""
@@ -62,7 +63,7 @@ class Dealer:
                 for sampler in self._samplers:
                     announce_epoch(sampler, stint.first_pass + number)
                 if self.is_split_by_user:
-                    set_aside_repeats(self._loader, patches)
+                    drop_repeat(self._loader, patches)
                 drawn = islice(self.units, wanted + checks_end)
                 # Some batch samplers yield one list again and again, with new contents.
                 units = list(drawn if self._deals_rows else map(_kept, drawn))

@@ -18,11 +18,11 @@ from .source import Share, Source, Stint, StreamSource, loader_error
 
 
 class Epoch(NamedTuple):
-    """For each batch, the number of its loader; and by batch, the repeated rows where any."""
+    """For each batch, the number of its loader; and the batches that are repeats."""
 
     number: int
     turns: list[int]
-    repeats: dict[int, int]
+    repeats: set[int]
 
 
 class Lineup:
@@ -78,11 +78,11 @@ class Lineup:
     def epoch(self, number: int) -> Epoch:
         if self._epoch is None or self._epoch.number != number:
             turns = self._schedule.turns(self._quotas, seed_of(self._seed, number))
-            repeats: dict[int, int] = {}
+            repeats: set[int] = set()
             for turn, source in enumerate(self._sources):
-                if source.repeats:
+                if source.ends_in_repeat:
                     ends = np.flatnonzero(turns == turn)[source.length - 1 :: source.length]
-                    repeats |= dict.fromkeys(ends.tolist(), source.repeats)
+                    repeats.update(ends.tolist())
             self._epoch = Epoch(number, turns.tolist(), repeats)
         return self._epoch
 

@@ -97,12 +97,9 @@ class TaskMixer:
         """The loader of that batch of the current epoch."""
         return self.loader_names[self._epoch().turns[batch_index]]
 
-    def repeated_rows(self, batch_index: int) -> int:
-        """How many rows at the end of that batch only keep this rank in step, and must not count.
-
-        It may exceed the number of rows, which means all of them.
-        """
-        return self._epoch().repeats.get(batch_index, 0)
+    def is_repeat(self, batch_index: int) -> bool:
+        """Whether that batch only keeps this rank in step with the others, and must not count."""
+        return batch_index in self._epoch().repeats
 
     def state_dict(self) -> dict[str, Any]:
         cursor, lineup = self._cursor, self._current_lineup()

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, default_collate
+from torch.utils.data import DataLoader, DistributedSampler
 
 from ..patches import Patches
 
-WHOLE_BATCH = sys.maxsize
 _PADDING_AT_THE_END = (
     "DistributedSampler.__iter__",
     "DistributedSamplerWrapper.__iter__",
@@ -17,41 +15,35 @@ _PADDING_AT_THE_END = (
 )
 
 
-def set_aside_repeats(loader: Any, patches: Patches) -> int:
-    """How many rows at the end of this rank's last batch are repeats, and must not count.
+def drop_repeat(loader: Any, patches: Patches) -> bool:
+    """Have the sampler leave out its repeat. True if that is a batch of its own, and so must stay.
 
-    A rank gets one at most, as its last row. A custom collate function may move that row, so
-    there the sampler is made to leave it out. The number of batches never changes.
+    A rank gets one repeat at most, as its last row. Masking it there would not do, since collate
+    functions and hooks move rows. All ranks are left with equally many batches.
     """
     if not isinstance(loader, DataLoader):
-        return 0
+        return False
     batches: Any = loader.batch_sampler
     sampler = getattr(batches, "sampler", loader.sampler)
-    if not isinstance(sampler, DistributedSampler):
-        return 0
-    rows = len(sampler.dataset)  # type: ignore[arg-type]
-    own_rows = len(range(sampler.rank, rows, sampler.num_replicas))
-    if len(sampler) <= own_rows or type(sampler).__iter__.__qualname__ not in _PADDING_AT_THE_END:
-        return 0
-    if batches is None or own_rows == 0:
-        return WHOLE_BATCH
-    batch_count = len(batches)
-    shorter = Patches()
-    shorter.set(sampler, "total_size", rows)
+    if not isinstance(sampler, DistributedSampler) or sampler.drop_last:
+        return False
+    if type(sampler).__iter__.__qualname__ not in _PADDING_AT_THE_END:
+        return False
+    rows, ranks = len(sampler.dataset), sampler.num_replicas  # type: ignore[arg-type]
+    if getattr(batches, "drop_last", False):
+        # A step that only a repeat would fill is incomplete, so every rank drops it.
+        patches.set(sampler, "drop_last", True)
+        patches.set(sampler, "num_samples", rows // ranks)
+        patches.set(sampler, "total_size", rows // ranks * ranks)
+        return False
+    own_rows = len(range(sampler.rank, rows, ranks))
+    if len(sampler) <= own_rows:
+        return False
+    batch_count, shorter = len(loader), Patches()
     shorter.set(sampler, "num_samples", own_rows)
-    drops_last = getattr(batches, "drop_last", False)
-    if drops_last and len(batches) == batch_count:  # the repeat is in the batch that is dropped
+    shorter.set(sampler, "total_size", rows)
+    if len(loader) < batch_count:
         shorter.undo()
-        return 0
-    if drops_last:
-        shorter.set(batches, "drop_last", False)
-    is_alone = len(batches) < batch_count
-    if is_alone or (loader.collate_fn is default_collate and _keeps_order(batches)):
-        shorter.undo()
-        return WHOLE_BATCH if is_alone else 1
+        return True
     patches.on_undo(shorter.undo)
-    return 0
-
-
-def _keeps_order(batches: Any) -> bool:
-    return type(batches).__iter__.__qualname__ == "BatchSampler.__iter__"
+    return False

@@ -37,7 +37,7 @@ class Stint(NamedTuple):
 class Source:
     """Attributes:
     length: This rank's batches in one pass.
-    repeats: The rows at the end of a pass's last batch that only keep the ranks in step.
+    ends_in_repeat: Whether a pass's last batch only keeps the ranks in step.
     is_split_by_user: Whether the loader comes with this rank's rows alone.
     """
 
@@ -46,7 +46,7 @@ class Source:
     ) -> None:
         self.name, self.loader, self.cap, self.share = name, loader, cap, share
         self.is_split_by_user = is_split_by_user
-        self.length = self.repeats = 0
+        self.length, self.ends_in_repeat = 0, False
         self._seeder = BatchSeeder()
 
     def measure(self) -> None:

@@ -45,7 +45,7 @@ def labelled_rows(measurement: Measurement, number: int) -> tuple[np.ndarray, Ta
 
 
 def all_rows(task: Task, output: Any) -> Table:
-    aligned = task.align(output, None) if isinstance(output, Tensor) and output.ndim else None
+    aligned = task.align(torch.atleast_1d(output), None) if isinstance(output, Tensor) else None
     if aligned is None:
         found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else repr(output)
         raise task.error(f"the output must be a tensor with one entry for each row. Found {found}.")

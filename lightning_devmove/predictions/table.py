@@ -20,7 +20,7 @@ class Ragged:
     def of(cls, column: Column) -> Ragged:
         if isinstance(column, Ragged):
             return column
-        rows, length, *rest = column.shape
+        rows, length, *rest = column.shape if column.ndim > 1 else (len(column), 1)
         return cls(column.reshape(rows * length, *rest), np.full(rows, length))
 
     def squared(self) -> Column:
@@ -70,7 +70,7 @@ def in_order(table: Table, order: str) -> Table:
     is_new[0] = True
     is_new[1:] |= (np.diff(indices[rows]) != 0) | (np.diff(loaders[rows]) != 0)
     rows = rows[is_new]
-    if order == "uid":
+    if order == "uid" or indices.min() < 0:
         rows = rows[np.argsort(table["uid"][rows], kind="stable")]
         rows = rows[np.argsort(loaders[rows], kind="stable")]
     return take_rows(table, rows)

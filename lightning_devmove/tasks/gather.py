@@ -177,9 +177,10 @@ class Gathered:
         labels = self._survey.of(number)
         assert labels is not None
         rows = np.flatnonzero(labels.active_rows(column)).tolist()
-        if self._uid is None:
+        path = labels.task.uid or self._uid
+        if path is None:
             return rows
-        uids = read_uids(self._batch, parse(self._uid), len(labels.mask))
+        uids = read_uids(self._batch, parse(path), len(labels.mask))
         return [uids[row] for row in rows]
 
 

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .binary import BinaryTask
 from .multiclass import MulticlassTask
+from .regression import RegressionTask
 from .shipped import Shipped
 from .task import Shape, Task, same_bar_trailing_one
+
+BULKY_POSITIONS = 1 << 16
 
 
 def find_present(task: Task, values: np.ndarray) -> np.ndarray:
@@ -29,8 +34,7 @@ class Labels:
 
     Attributes:
         mask: True at each entry. It has the label's shape, less the classes of a soft label.
-        index: The entries' places in the flattened mask; None if every position is an entry.
-        columns: Each entry's column; None without columns.
+        is_bulky: Whether listing the entries would cost the host more than masking costs a device.
         found: The number of entries, by column.
         counts: What each column's summed loss is divided by.
     """
@@ -42,6 +46,7 @@ class Labels:
         sample_weights: np.ndarray | None = None,
         rows: np.ndarray | None = None,
         soft: bool | None = None,
+        first_slot: int = 0,
     ) -> None:
         self.task = task
         self.soft = False
@@ -64,21 +69,23 @@ class Labels:
         self.shape: Shape = mask.shape
         self.count = int(np.count_nonzero(mask))
 
-        entries = values.reshape(mask.size, *values.shape[mask.ndim :])
-        self.index = None
-        if self.count < mask.size:
-            self.index = Shipped(mask.reshape(-1).nonzero()[0])
-            entries = entries.take(self.index.host, axis=0)
+        self._first_slot = first_slot
+        self.is_bulky = mask.size >= BULKY_POSITIONS and self._has_plain_loss(
+            values, sample_weights
+        )
+        if self.is_bulky:
+            # Zero is a valid label, and the extremes are all that the checks need.
+            kept = values * mask
+            entries = np.array([np.fmin.reduce(kept, None), np.fmax.reduce(kept, None)])
+        else:
+            entries = values.reshape(mask.size, *values.shape[mask.ndim :])
+            entries = entries if self.index is None else entries.take(self.index.host, axis=0)
         self.highest_class = 0
         if self.count:
             task.check_labels(entries)
             if isinstance(task, MulticlassTask) and not self.soft:
                 self.highest_class = int(entries.max())
 
-        self.columns = None
-        if (width := len(task.names)) > 1:
-            places = self.places()
-            self.columns = places - places // width * width  # several times faster than `%`
         self.found = self._by_column(None)
         self.sample_weights = None if sample_weights is None else self._per_entry(sample_weights)
         self.counts = self._denominators(entries)
@@ -87,11 +94,41 @@ class Labels:
         self.consulted = False
         self._selections: dict[int, tuple[Shipped | None, Shipped | None, Shape]] = {}
 
+    @cached_property
+    def index(self) -> Shipped | None:
+        """The entries' places in the flattened mask; None if every position is an entry."""
+        return None if self.count == self.mask.size else Shipped(self.mask.ravel().nonzero()[0])
+
+    @cached_property
+    def columns(self) -> np.ndarray | None:
+        """Each entry's column; None with fewer than two."""
+        if (width := len(self.task.names)) == 1:
+            return None
+        places = self.places()
+        return places - places // width * width  # several times faster than `%`
+
+    @cached_property
+    def column_slots(self) -> Shipped:
+        return Shipped(np.arange(self._first_slot, self._first_slot + len(self.task.names)))
+
+    @cached_property
+    def slots(self) -> Shipped:
+        """Each entry's slot, or the one slot of them all."""
+        return (
+            self.column_slots if self.columns is None else Shipped(self.columns + self._first_slot)
+        )
+
+    @cached_property
+    def shipped_mask(self) -> Shipped:
+        return Shipped(self.mask)
+
     def places(self) -> np.ndarray:
         return np.arange(self.mask.size) if self.index is None else self.index.host
 
     def mask_on(self, device: torch.device) -> Tensor:
-        """Made there from the index, which has already been sent."""
+        """From whichever of the mask and the index has been sent there."""
+        if self.is_bulky:
+            return self.shipped_mask.on(device).clone()
         mask = torch.full((self.mask.size,), self.index is None, dtype=torch.bool, device=device)
         if self.index is not None:
             mask.index_fill_(0, self.index.on(device), True)
@@ -116,9 +153,9 @@ class Labels:
         return label if label.ndim else label.reshape(1)
 
     def spread(self, weights: Tensor) -> Tensor:
-        """Broadcast `weights` against the label and take the entries."""
+        """Broadcast `weights` against the label."""
         try:
-            return self.pick(weights.broadcast_to(self.shape))
+            return weights.broadcast_to(self.shape)
         except RuntimeError:
             raise self.task.error(
                 f"weights must broadcast to the label's shape, {list(self.shape)}. "
@@ -141,6 +178,20 @@ class Labels:
                 self._selections[dims] = index_of(chosen), index_of(inner), (len(inner), *rest)
         return self._selections[dims]
 
+    def _has_plain_loss(self, values: np.ndarray, sample_weights: np.ndarray | None) -> bool:
+        """Whether the loss may be computed at every position, and masked afterwards."""
+        task = self.task
+        if task.loss is not None or sample_weights is not None:
+            return False
+        if type(task) is MulticlassTask:
+            return (
+                task.class_dim == 1
+                and values.ndim > 1
+                and values.dtype.kind != "f"
+                and not task.class_weight
+            )
+        return type(task) in (BinaryTask, RegressionTask)
+
     def _check_columns(self, shape: Shape) -> None:
         width = len(self.task.names)
         if width > 1 and (len(shape) < 2 or shape[-1] != width):
@@ -152,6 +203,8 @@ class Labels:
             raise self.task.error(f"the label must have 1 column. Found shape {list(shape)}.")
 
     def _by_column(self, weights: np.ndarray | None) -> np.ndarray:
+        if self.is_bulky and weights is None and (width := len(self.task.names)) > 1:
+            return self.mask.reshape(-1, width).sum(axis=0, dtype=np.int32)
         if self.columns is not None:
             return np.bincount(self.columns, weights, len(self.task.names))
         return np.array([self.count if weights is None else weights.sum()])
@@ -184,9 +237,9 @@ class Labels:
         if task.average_over == "rows" and self.count:
             # Each entry counts for its share of its row, so that a row counts once.
             grid = self.mask.reshape(self.shape[0], -1, len(task.names))
-            in_row = np.broadcast_to(grid.sum(axis=1, keepdims=True), grid.shape)[grid]
             if weights is None:
                 return grid.any(axis=1).sum(axis=0)
+            in_row = np.broadcast_to(grid.sum(axis=1, keepdims=True), grid.shape)[grid]
             weights = weights / in_row
         return self.found if weights is None else self._by_column(weights)
 

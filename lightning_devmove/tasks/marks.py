@@ -12,26 +12,19 @@ from .binary import BinaryTask
 from .shipped import to_host_array
 from .task_set import TaskSet
 
-Marks = dict[Any, np.ndarray]
-
 
 class SliceIndicator(BinaryTask):
     """Its label is whether `where` marks the row, in batches that hold the path `label`."""
 
 
-def mark_rows(
-    tasks: TaskSet, batch: Any, labels: Sequence[Tensor | None], earlier: Marks | None
-) -> Marks:
-    """Call each function once, and only for tasks that this batch has a label for.
-
-    `earlier` marks, made before the batch left the host, are kept while they still fit its rows.
-    """
-    marks = dict(earlier or {})
+def mark_rows(tasks: TaskSet, batch: Any, labels: Sequence[Tensor | None]) -> dict[Any, np.ndarray]:
+    """Call each function once, and only for tasks that this batch has a label for."""
+    marks: dict[Any, np.ndarray] = {}
     if not tasks.has_markers:
         return marks
     for task, label in zip(tasks.tasks, labels):
         for name, marker in (*task.slices.items(), ("where", task.where)):
-            if label is None or marker is None or len(marks.get(marker, ())) == len(label) > 0:
+            if label is None or marker is None or marker in marks:
                 continue
             marked = marker(batch)
             rows = to_host_array(marked) if isinstance(marked, Tensor) else np.asarray(marked)

@@ -39,7 +39,7 @@ def outputs_by_key(tasks: TaskSet, outputs: Any) -> Mapping[Any, Any]:
 def settle_softness(survey: Survey, outputs: Mapping[Any, Any], batch: Any) -> Survey:
     """Let the outputs' shapes say which float labels are soft, and survey again if need be."""
     was_right = True
-    for number, (labels, _) in survey.alone.items():
+    for number, labels in survey.alone.items():
         task, label = labels.task, survey.labels[number]
         if not isinstance(task, MulticlassTask) or label is None or not label.is_floating_point():
             continue
@@ -65,12 +65,15 @@ class Measurement:
         self.parts: list[tuple[Tensor, Shipped]] = []
         self._entries: dict[int, tuple[Tensor, Tensor]] = {}
         self._joined: dict[JointLabels, tuple[Tensor, Tensor]] = {}
-        for number, (labels, slots) in survey.alone.items():
-            if labels.count:
+        for number, labels in survey.alone.items():
+            if not labels.count:
+                continue
+            if (sums := self._masked(number, labels)) is not None:
+                self.parts.append((sums, labels.column_slots))
+            else:
                 losses = self._alone(number, labels)
-                self.parts.append(
-                    (losses.sum(0, True) if labels.columns is None else losses, slots)
-                )
+                losses = losses.sum(0, True) if labels.columns is None else losses
+                self.parts.append((losses, labels.slots))
         for numbers, joint, slots in survey.joined:
             if slots.host.size:
                 self.parts.append((self._together(numbers, joint), slots))
@@ -105,7 +108,7 @@ class Measurement:
         if number in self._entries or not survey.found[survey.tasks.slots(number)].any():
             return self._entries.get(number)
         if number in survey.alone:
-            labels = survey.alone[number][0]
+            labels = survey.alone[number]
             return self._pick(number, labels, self._fitted(number, labels))
         joint, member = survey.members[number]
         outputs, golds = (values[joint.part(member)] for values in self._joined[joint])
@@ -158,27 +161,30 @@ class Measurement:
         self._entries[number] = output, labels.pick_label(label).to(output.device)
         return self._entries[number]
 
-    def _masked_losses(self, number: int, labels: Labels, fit: _Fit) -> Tensor | None:
-        """Mostly labelled `[N, C, ...]` logits are quicker to mask than to transpose and pick."""
-        task, label, (output, dims, _) = labels.task, self.survey.labels[number], fit
-        if not isinstance(task, MulticlassTask) or task.class_dim != 1 or dims < 2:
+    def _masked(self, number: int, labels: Labels) -> Tensor | None:
+        """Each column's summed loss, computed at every position, unless picking is quicker."""
+        task, label = labels.task, self.survey.labels[number]
+        output = task.align(self._output(task), labels.shape) if labels.is_bulky else None
+        if (
+            output is None
+            or label is None
+            or (output.is_cpu and 2 * labels.count < labels.mask.size)
+        ):
             return None
-        is_plain = task.loss is None and type(task).default_loss is MulticlassTask.default_loss
-        is_dense = output.shape[:-1] == labels.shape and 3 * labels.count > labels.mask.size
-        if label is None or labels.soft or not is_plain or not is_dense:
-            return None
-        output, label = at_least_float32(output.movedim(-1, 1)), label.to(output.device)
-        if labels.index is not None:
-            mask = labels.mask_on(output.device)
-            output, label = output.where(mask.unsqueeze(1), 0), label.where(mask, 0)
-        return labels.pick(task.default_loss(output, label.long()))
+        mask = spread_mask = labels.shipped_mask.on(output.device)
+        output, label = at_least_float32(output), label.to(output.device).where(mask, 0)
+        if isinstance(task, MulticlassTask):
+            task.check_classes(labels.highest_class, output.shape[-1])
+            output, spread_mask = output.movedim(-1, 1), mask.unsqueeze(1)
+        label = label.long() if isinstance(task, MulticlassTask) else label.to(output.dtype)
+        losses = task._losses(output.where(spread_mask, 0), label, labels.spread)
+        return (losses * mask).reshape(-1, len(task.names)).sum(0)
 
     def _alone(self, number: int, labels: Labels) -> Tensor:
-        task, fit = labels.task, self._fitted(number, labels)
-        losses = self._masked_losses(number, labels, fit)
-        if losses is None:
-            output, label = self._pick(number, labels, fit)
-            losses = task._losses(output, task._label_for_loss(label, output), labels.spread)
+        task = labels.task
+        output, label = self._pick(number, labels, self._fitted(number, labels))
+        label = task._label_for_loss(label, output)
+        losses = task._losses(output, label, lambda weights: labels.pick(labels.spread(weights)))
         if not isinstance(losses, Tensor) or losses.shape[:1] != (labels.count,):
             found = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
             raise task.error(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .metric_states import SharedMetric, classes_needed, needs_a_positive
+from .metric_states import ColumnMetrics, classes_needed, needs_a_positive
 from .task import Task
 
 _MOST_LOGGED_VALUES = 1024
@@ -22,7 +23,7 @@ class MetricFeed:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._pending: list[tuple[Tensor, Tensor, np.ndarray | None, np.ndarray | None]] = []
-        self._metrics: dict[str, SharedMetric] = {}
+        self._metrics: dict[str, ColumnMetrics] = {}
         self._like: Tensor | None = None
         # By column, enough of the labels seen to tell whether a metric is defined.
         self._seen: dict[int, set[float]] = {}
@@ -60,10 +61,11 @@ class MetricFeed:
                 self._note(column, seen)
                 self._update(column, p, g)
 
+    @torch.inference_mode()
     def export(self) -> Any:
         """What another process needs in order to count this one's updates."""
         self.flush()
-        states = {name: metric.export() for name, metric in self._metrics.items()}
+        states = {name: metric.export(self._seen) for name, metric in self._metrics.items()}
         return self._seen, states, None if self._like is None else self._like.dtype
 
     @torch.inference_mode()
@@ -84,13 +86,21 @@ class MetricFeed:
             for column, labels in seen.items():
                 if len(labels) >= needed and (1 in labels or not positive):
                     states = by_rank and [s[name][column] for c, s, _ in by_rank if column in c]
-                    values[name][column] = self._metrics[name].compute(column, states)
+                    with warnings.catch_warnings():
+                        warnings.simplefilter("ignore")  # what is undefined is reported once
+                        values[name][column] = self._metrics[name].compute(column, states)
         return values
+
+    @torch.inference_mode()
+    def reset(self) -> None:
+        self._pending, self._seen = [], {}
+        for metric in self._metrics.values():
+            metric.reset()
 
     def _prepare(self, like: Tensor) -> None:
         if self._like is None:
             self._like = like
-            self._metrics = {name: SharedMetric(m, like) for name, m in self._task.metrics.items()}
+            self._metrics = {name: ColumnMetrics(m, like) for name, m in self._task.metrics.items()}
 
     def _note(self, column: int, golds: np.ndarray) -> None:
         seen = self._seen.setdefault(column, set())

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,9 +17,8 @@ from ..batches.move import move_to_device
 State = list[dict[str, Any]]
 
 _NEEDS_EVERY_CLASS = (
-    classification.BinaryAUROC,
-    classification.MulticlassAUROC,
-    classification.MulticlassAveragePrecision,
+    classification.BinaryPrecisionRecallCurve,  # the base of AUROC and all else that ranks
+    classification.MulticlassPrecisionRecallCurve,
 )
 _NEEDS_SPREAD = (
     regression.R2Score,
@@ -32,10 +30,11 @@ _NEEDS_SPREAD = (
 )
 
 
-class SharedMetric:
-    """Lends one copy of a metric to each column in turn, since copies are slow to make.
+class ColumnMetrics:
+    """A metric for each column. None is a submodule, so casts and DDP's buffer sync miss them.
 
-    It is no submodule of the model, so half precision and DDP's buffer sync never reach it.
+    Copies are slow to make, so a plain metric is lent to each column in turn, with that column's
+    attributes. One that wraps others may keep them anywhere, and is copied.
     """
 
     def __init__(self, metric: Metric, like: Tensor) -> None:
@@ -44,50 +43,56 @@ class SharedMetric:
         self._metric.set_dtype(like.dtype if like.is_floating_point() else torch.float32)
         self._metric.to(like.device)
         self._device = like.device
-        self._parts = [part for part in self._metric.modules() if isinstance(part, Metric)]
-        for part in self._parts:
+        for part in _parts(self._metric):
             _private.never_sync(part)
-        self._blank = [dict(vars(part)) for part in self._parts]
-        self._state_names = [list(part.metric_state) for part in self._parts]
-        self._columns: dict[int, list[dict[str, Any]]] = {}
-        self._is_checked = False
+        self._is_lent = len(_parts(self._metric)) == 1
+        self._blank, self._state_names = dict(vars(self._metric)), list(self._metric.metric_state)
+        self._attributes: dict[int, dict[str, Any]] = {}
+        self._copies: dict[int, Metric] = {}
 
     def update(self, column: int, probabilities: Tensor, golds: Tensor) -> None:
-        self._lend(column)
-        self._metric.update(probabilities, golds)
-        self._columns[column] = [dict(vars(part)) for part in self._parts]
-        if not self._is_checked:
+        metric = self._of(column)
+        metric.update(probabilities, golds)
+        if self._is_lent:
             # One checked update shows that the metric suits the task. Labels are checked anyway.
-            self._is_checked = True
-            for attributes in (*self._blank, *self._columns[column]):
-                if "validate_args" in attributes:
-                    attributes["validate_args"] = False
+            if self._blank.get("validate_args"):
+                self._blank["validate_args"] = vars(metric)["validate_args"] = False
+            self._attributes[column] = dict(vars(metric))
 
-    def export(self) -> dict[int, State]:
-        states = {
-            column: [{n: held[n] for n in names} for held, names in zip(parts, self._state_names)]
-            for column, parts in self._columns.items()
-        }
+    def export(self, columns: Iterable[int]) -> dict[int, State]:
+        states = {c: [part.metric_state for part in _parts(self._of(c))] for c in columns}
         return move_to_device(states, "cpu")
 
     def compute(self, column: int, by_rank: Sequence[State] | None = None) -> Any:
         """The value for a column, from this process's updates or from every rank's states."""
-        self._lend(column if by_rank is None else None)
-        for part, states in zip(self._parts, zip(*move_to_device(by_rank or [], self._device))):
-            _private.set_merged_states(part, states)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # undefined values are reported by the caller, once
-            # The class's method: the instance's wraps it in syncing and caching, at some cost.
-            return type(self._metric).compute(self._metric)
+        metric = self._of(column)
+        if by_rank is not None:
+            for part, states in zip(_parts(metric), zip(*move_to_device(by_rank, self._device))):
+                _private.set_merged_states(part, states)
+        # The class's method: the instance's wraps it in syncing and caching, at some cost.
+        return type(metric).compute(metric)
 
-    def _lend(self, column: int | None) -> None:
-        saved = self._columns.get(column) if column is not None else None
-        for number, part in enumerate(self._parts):
-            vars(part).update((saved or self._blank)[number])
-            if saved is None:
-                for name in self._state_names[number]:
-                    blank = self._blank[number][name]
-                    vars(part)[name] = blank.clone() if isinstance(blank, Tensor) else []
+    def reset(self) -> None:
+        self._attributes = {}
+        for metric in self._copies.values():
+            metric.reset()
+
+    def _of(self, column: int) -> Metric:
+        if not self._is_lent:
+            if column not in self._copies:
+                self._copies[column] = copy.deepcopy(self._metric)
+            return self._copies[column]
+        attributes = vars(self._metric)
+        attributes.update(self._attributes.get(column, self._blank))
+        if column not in self._attributes:
+            for name in self._state_names:
+                blank = self._blank[name]
+                attributes[name] = blank.clone() if isinstance(blank, Tensor) else []
+        return self._metric
+
+
+def _parts(metric: Metric) -> list[Metric]:
+    return [part for part in metric.modules() if isinstance(part, Metric)]
 
 
 def classes_needed(metric: Metric) -> int:
@@ -97,6 +102,8 @@ def classes_needed(metric: Metric) -> int:
     """
     needed = 1
     for part in metric.modules():
+        if isinstance(part, classification.BinaryAveragePrecision):
+            continue
         if isinstance(part, _NEEDS_EVERY_CLASS) and getattr(part, "average", None) != "weighted":
             needed = max(needed, getattr(part, "num_classes", 2))
         elif isinstance(part, (*_NEEDS_EVERY_CLASS, *_NEEDS_SPREAD)):

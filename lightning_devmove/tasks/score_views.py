@@ -55,7 +55,8 @@ def plot_scores(rows: Rows, key: str, axes: Any) -> tuple[Any, Any]:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.set_xlabel("label coverage")
         axes.set_ylabel(key, parse_math=False)
-        axes.set_title(f"{len(values)} of {len(rows)} tasks")
+    if len(values) < len(rows):
+        axes.set_title(f"Defined for {len(values)} of {len(rows)} tasks")
     return axes.figure, axes
 
 

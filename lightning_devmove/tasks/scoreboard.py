@@ -26,16 +26,21 @@ class Scoreboard:
 
     def __init__(self, tasks: TaskSet, with_metrics: bool = True) -> None:
         self.tasks = tasks
-        self._sums: list[Tensor] = []
-        self._tallies = np.zeros((3, len(tasks)))  # counts, labels found, positions
-        self._is_double = False
-        self._batches = 0
-        self._pending_bytes = 0
         self._feeds = {
             number: {part: MetricFeed(task) for part in (None, *task.slices)}
             for number, task in enumerate(tasks.tasks)
             if task.metrics and with_metrics
         }
+        self.reset()
+
+    def reset(self) -> None:
+        self._sums: list[Tensor] = []
+        self._tallies = np.zeros((3, len(self.tasks)))  # counts, labels found, positions
+        self._is_double = False
+        self._batches = self._pending_bytes = 0
+        for feeds in self._feeds.values():
+            for feed in feeds.values():
+                feed.reset()
 
     @staticmethod
     def record(boards: Sequence[Scoreboard], measurement: Measurement) -> None:
@@ -54,7 +59,7 @@ class Scoreboard:
             output, golds = entries[0].detach(), entries[1].detach().clone()
             probs = task.probabilities(output)
             probs = probs.clone() if probs is output else probs  # the model may reuse its buffer
-            labels = survey.alone[number][0] if number in survey.alone else None
+            labels = survey.alone.get(number)
             keep: dict[str | None, Any] = {None: None}
             if labels is not None and task.slices:
                 rows = labels.places() // (labels.mask.size // len(labels.mask))

@@ -71,8 +71,9 @@ class Scores:
             task, infix = tasks.tasks[number], "" if part is None else f"{part}/"
             for metric, by_column in by_metric.items():
                 for key, numbers in self._numbers(task.names, infix + metric, by_column).items():
+                    heading = f"{key} metric" if key in ("labels", "coverage") else key
                     for name, value in zip(task.names, numbers):
-                        self.figures[f"{name}/{key}"] = self.rows[name][key] = value
+                        self.figures[f"{name}/{key}"] = self.rows[name][heading] = value
                     self.figures[f"{task.name}/{key}"] = _mean_of_defined(numbers)
                     if part is None and key == metric:
                         across_tasks.setdefault(key, []).extend(numbers)

@@ -10,18 +10,15 @@ import torch
 from torch import Tensor
 
 from .. import _private
-from ..batches.paths import ABSENT, Parts, lookup, nearest, show
+from ..batches.lookup import ABSENT, lookup
+from ..batches.paths import Parts, nearest, show, text_of
 from ..batches.walk import paths_in
 from .joint import FEWEST_TASKS, JointLabels, likeness
 from .labels import Labels, any_below
-from .marks import Marks, SliceIndicator, mark_rows
+from .marks import SliceIndicator, mark_rows
 from .shipped import Shipped, to_host_array
 from .task import Task
 from .task_set import TaskSet
-
-# Rows that a distributed sampler repeated: the path of a loader's part of the batch, and how many
-# of its last rows are repeats.
-Padding = Sequence[tuple[Parts, int]]
 
 _MOST_COMPARED_BYTES = 1 << 20
 
@@ -30,25 +27,24 @@ class Survey:
     """Finds, checks and counts the labels of a batch, and notices when they change.
 
     Attributes:
+        repeats: The paths below which labels do not count, being a sampler's repeats.
         labels: Each task's label tensor, or None where the batch has none.
         found: The number of labels in each slot.
         counts: What each slot's summed loss is divided by.
         positions: The number of places in each slot that could have held a label.
     """
 
-    def __init__(
-        self, tasks: TaskSet, batch: Any, padding: Padding = (), marks: Marks | None = None
-    ) -> None:
-        self.tasks, self.padding = tasks, padding
+    def __init__(self, tasks: TaskSet, batch: Any, repeats: Sequence[Parts] = ()) -> None:
+        self.tasks, self.repeats = tasks, repeats
         self._soft_seen = len(tasks.known_soft)
         self._stamps: list[Any] = []
         self._sources = [lookup(batch, task.label) for task in tasks.tasks]
         self.labels = [_tensor(t, "label", t.label, s) for t, s in zip(tasks.tasks, self._sources)]
-        self.marks = mark_rows(tasks, batch, self.labels, marks)
+        self.marks = mark_rows(tasks, batch, self.labels)
         self.found = np.zeros(len(tasks), dtype=np.int64)
         self.counts = np.zeros(len(tasks))
         self.positions = np.zeros(len(tasks), dtype=np.int64)
-        self.alone: dict[int, tuple[Labels, Shipped]] = {}
+        self.alone: dict[int, Labels] = {}
         self.joined: list[tuple[list[int], JointLabels, Shipped]] = []
         self.factors: Shipped | None = None
         self.members: dict[int, tuple[JointLabels, int]] = {}
@@ -56,7 +52,7 @@ class Survey:
         self._weights: dict[int, Tensor] = {}
 
         alike: dict[Hashable, list[int]] = {}
-        may_join = len(tasks.tasks) >= FEWEST_TASKS and not padding
+        may_join = len(tasks.tasks) >= FEWEST_TASKS and not repeats
         for number, (task, label) in enumerate(zip(tasks.tasks, self.labels)):
             if label is not None:
                 alike.setdefault(likeness(task, label) if may_join else None, []).append(number)
@@ -79,9 +75,11 @@ class Survey:
     def cargo(self) -> list[Shipped]:
         """What the step will need on the device."""
         cargo = [self.factors]
-        for labels, slots in self.alone.values():
-            if labels.count:
-                cargo += labels.index, labels.sample_weights, slots if len(self.tasks) > 1 else None
+        for labels in self.alone.values():
+            if labels.count and labels.is_bulky:
+                cargo += labels.shipped_mask, labels.column_slots
+            elif labels.count:
+                cargo += labels.index, labels.sample_weights, labels.slots
         for _, joint, slots in self.joined:
             cargo += joint.index, joint.members, joint.rows, slots
         return [item for item in cargo if item is not None and item.host.size]
@@ -115,7 +113,7 @@ class Survey:
         return self._soft_seen != len(self.tasks.known_soft)
 
     def again(self, batch: Any) -> Survey:
-        survey = Survey(self.tasks, batch, self.padding, self.marks).watch()
+        survey = Survey(self.tasks, batch, self.repeats).watch()
         for number, old in self._views.items():
             # An output for the selected entries alone is only valid if they are still the same.
             if old.consulted and (new := survey.of(number)) is not None:
@@ -125,7 +123,7 @@ class Survey:
 
     def confirm_softness(self, number: int, soft: bool) -> bool:
         """Record what an output has shown of a task's labels. False if this survey had it wrong."""
-        label, labels = self.labels[number], self.alone[number][0]
+        label, labels = self.labels[number], self.alone[number]
         assert label is not None
         self.tasks.known_soft[number, label.ndim] = soft
         self._soft_seen = len(self.tasks.known_soft)
@@ -151,21 +149,18 @@ class Survey:
     def _scan_alone(self, number: int, batch: Any) -> None:
         task, label = self.tasks.tasks[number], self.labels[number]
         assert label is not None
-        rows = real_rows = self._real_rows(task, label)
+        is_repeat = any(_is_below(task.label, path) for path in self.repeats)
+        rows = np.zeros(label.shape[:1] or 1, dtype=bool) if is_repeat else None
         if isinstance(task, SliceIndicator):
             label = self.labels[number] = torch.from_numpy(self.marks[task.where])
-        elif task.where is not None:
-            rows = self.marks[task.where] if rows is None else rows & self.marks[task.where]
+        elif task.where is not None and not is_repeat:
+            rows = self.marks[task.where]
         soft = self.tasks.known_soft.get((number, label.ndim))
-        labels = Labels(task, to_host_array(label), self._sample_weights(number, batch), rows, soft)
-        slots = self.tasks.slots(number)
-        targets = (
-            np.array([slots.start]) if labels.columns is None else labels.columns + slots.start
-        )
-        self.alone[number], self._views[number] = (labels, Shipped(targets)), labels
+        slots, weights = self.tasks.slots(number), self._sample_weights(number, batch)
+        labels = Labels(task, to_host_array(label), weights, rows, soft, slots.start)
+        self.alone[number] = self._views[number] = labels
         self.found[slots], self.counts[slots] = labels.found, labels.counts
-        positions = labels.mask.size // len(task.names)
-        self.positions[slots] = positions if real_rows is None else positions * real_rows.mean()
+        self.positions[slots] = 0 if is_repeat else labels.mask.size // len(task.names)
 
     def _scan_together(self, numbers: list[int]) -> None:
         values = to_host_array(torch.stack([self._sources[number] for number in numbers]))
@@ -191,12 +186,6 @@ class Survey:
         self._weights[number] = weights
         return to_host_array(weights)
 
-    def _real_rows(self, task: Task, label: Tensor) -> np.ndarray | None:
-        for prefix, repeats in self.padding:
-            if label.ndim and all(str(a) == str(b) for a, b in zip(prefix, task.label)):
-                return np.arange(len(label)) < len(label) - repeats
-        return None
-
 
 def _tensor(task: Task, role: str, path: Parts, value: Any) -> Tensor | None:
     if value is ABSENT or value is None:
@@ -206,8 +195,12 @@ def _tensor(task: Task, role: str, path: Parts, value: Any) -> Tensor | None:
             return value
         found = f"a {'nested' if value.is_nested else value.layout} tensor of {value.dtype}"
     else:
-        found = f"a value of type {type(value).__name__}"
+        found = f"a value of type {type(value).__name__}: join, pad or convert it when collating"
     raise task.error(f"the {role} at {show(path)} must be a dense, real tensor. Found {found}.")
+
+
+def _is_below(path: Parts, prefix: Parts) -> bool:
+    return all(text_of(a) == text_of(b) for a, b in zip(prefix, path))
 
 
 def _arrived(task: Task, path: Parts, source: Tensor, moved: Any) -> Tensor:

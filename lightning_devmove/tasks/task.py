@@ -17,7 +17,7 @@ from ..remembered import RemembersArguments
 
 Shape = tuple[int, ...]
 RowMarker = Callable[[Any], Any]
-# Maps a tensor that broadcasts to the label onto the labelled entries.
+# Maps a tensor that broadcasts to the label onto the positions whose losses are computed.
 Pick = Callable[[Tensor], Tensor]
 
 
@@ -39,6 +39,7 @@ class Task(RemembersArguments):
         sample_weight: The path of weights, one for each row or each label.
         average_over: Whether the summed loss is divided by "labels" or by active "rows".
         slices: Functions by name that mark rows of a host batch, to be scored apart.
+        uid: The path of the rows' ids, if the rows are not the data set's, but nodes or boxes.
         where: A function that marks the only rows of a host batch on which the task is active.
     """
 
@@ -57,6 +58,7 @@ class Task(RemembersArguments):
         average_over: Literal["labels", "rows"] = "labels",
         slices: Mapping[str, RowMarker] | None = None,
         where: RowMarker | None = None,
+        uid: str | int | tuple[str | int, ...] | None = None,
     ) -> None:
         if not isinstance(name, str):
             raise TypeError(f"A task's name must be a string. Found {name!r}.")
@@ -73,6 +75,12 @@ class Task(RemembersArguments):
         self.average_over = average_over
         self.slices = dict(slices or {})
         self.where = where
+        self.uid = None if uid is None else parse(uid)
+        if isinstance(label, str) and {"*", "**"} & set(self.label):
+            raise self.error(
+                f"label must be the path of one tensor, without wildcards. Found {label!r}. Join "
+                "such labels in the collate function or on_before_batch_transfer."
+            )
         if average_over not in ("labels", "rows"):
             raise self.error(f"average_over must be 'labels' or 'rows'. Found {average_over!r}.")
         if loss is not None and (isinstance(loss, type) or not callable(loss)):
@@ -188,6 +196,19 @@ def same_bar_trailing_one(first: Shape, second: Shape) -> bool:
 
 class ElementwiseTask(Task):
     """A task with one output value for each label."""
+
+    def __init__(self, name: str, **kwargs: Any) -> None:
+        super().__init__(name, **kwargs)
+        if isinstance(self.loss, nn.Module):
+            for option in ("weight", "pos_weight"):
+                if (
+                    isinstance(value := getattr(self.loss, option, None), Tensor)
+                    and value.numel() > 1
+                ):
+                    raise self.error(
+                        f"loss= sees the labelled entries as one flat list, so its {option} cannot "
+                        f"be by column or row. Use the task's own {option} or sample_weight."
+                    )
 
     def align(self, output: Tensor, shape: Shape | None) -> Tensor | None:
         if shape is None:

@@ -58,7 +58,7 @@ class TaskSet:
 
     def exact_paths(self) -> tuple[Parts, ...]:
         """The paths that no cast may narrow."""
-        paths = chain.from_iterable((task.label, task.sample_weight) for task in self.tasks)
+        paths = chain.from_iterable((t.label, t.sample_weight, t.uid) for t in self.tasks)
         return tuple(literal(parts) for parts in paths if parts is not None)
 
     def no_label_error(self, batch: Any) -> ValueError:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..batches.paths import ABSENT, Parts, lookup, nearest, show
+from ..batches.lookup import ABSENT, lookup
+from ..batches.paths import Parts, nearest, show
 from ..batches.walk import paths_in
 
 
@@ -25,6 +26,7 @@ def read_uids(batch: Any, path: Parts, rows: int) -> list[Any]:
     if isinstance(uids, str) or not isinstance(uids, Sequence) or len(uids) != rows:
         found = f"{len(uids)} ids" if isinstance(uids, (list, tuple)) else repr(uids)
         raise ValueError(
-            f"The uid at {show(path)} must hold one id for each of the {rows} rows. Found {found}."
+            f"The uid at {show(path)} must hold one id for each of the {rows} rows. Found {found}. "
+            "A task whose rows are others, such as nodes or boxes, takes a uid= of its own."
         )
     return list(uids)

@@ -11,7 +11,7 @@ import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
 from .. import _private
-from ..batches.paths import parse
+from ..batches.paths import Parts, parse
 from ..data.mixer import TaskMixer
 from ..predictions import parquet
 from ..predictions.extract import all_rows, extra_column, labelled_rows
@@ -21,7 +21,7 @@ from ..predictions.table import Table, take_rows
 from ..tasks.measure import outputs_by_key
 from ..tasks.uids import read_uids
 from .first_batches import stage_of
-from .padding import loader_names
+from .loaders import loader_names
 from .pipeline import Pipeline
 from .row_indices import drawn_indices
 
@@ -49,6 +49,7 @@ class Collection:
         if clash := set(keep) & self._columns.keys():
             raise ValueError(f"keep is for outputs that are no task's name. Found {min(clash)!r}.")
         self._columns |= dict.fromkeys(keep)
+        self._own_uids = {task.name: task.uid for task in run.state.tasks.tasks if task.uid}
         self._rows_seen: Counter[int] = Counter()
         self._store = MemoryStore() if output_dir is None else self._disk_store(output_dir)
 
@@ -56,16 +57,18 @@ class Collection:
         item = self._run.item
         assert item is not None
         indices = drawn_indices(self._loaders[item.loader], item.index)
-        ids: Table | None = None
+        if self._run.loaders.repeats_in(item):
+            return
+        batch = batch if item.batch is None else item.batch  # the step may have reordered it
+        ids_by_path: dict[Parts | None, Table] = {}
         for name, is_active, table in self._extract(step_output):
             count = len(next(iter(table.values())) if is_active is None else is_active)
-            if ids is None:
-                ids = self._identify(batch, item.loader, indices, count)
+            path = self._own_uids.get(name)
+            if path not in ids_by_path:
+                ids_by_path[path] = self._identify(name, batch, item.loader, indices, count)
+            ids = ids_by_path[path]
             if count != len(ids["row"]):
-                raise ValueError(
-                    f"{name!r} must have one entry for each of the batch's {len(ids['row'])} rows. "
-                    f"Found {count}."
-                )
+                raise _other_rows(name, len(ids["row"]), count)
             own = ids if is_active is None else take_rows(ids, np.flatnonzero(is_active))
             if len(own["row"]):
                 self._store.add(name, own | table)
@@ -111,19 +114,18 @@ class Collection:
             if outputs.get(key) is not None:
                 yield key, None, {"values": extra_column(key, outputs[key])}
 
-    def _identify(self, batch: Any, loader: int, indices: np.ndarray | None, count: int) -> Table:
-        ranks, uid = self._run.ranks, self._run.module.uid
-        if indices is None:
+    def _identify(
+        self, name: str, batch: Any, loader: int, indices: np.ndarray | None, count: int
+    ) -> Table:
+        ranks, uid = self._run.ranks, self._own_uids.get(name, self._run.module.uid)
+        if name in self._own_uids or (indices is not None and len(indices) != count):
+            if indices is not None and name not in self._own_uids and self._order != "uid":
+                raise _other_rows(name, len(indices), count)
+            indices = np.full(count, -1)
+        elif indices is None:
             # Without indices, number the rows as if they had been dealt to the ranks in turn.
             indices = (self._rows_seen[loader] + np.arange(count)) * ranks.count + ranks.own
             self._rows_seen[loader] += count
-        elif len(indices) != count:
-            if self._order != "uid":
-                raise ValueError(
-                    f"The sampler drew {len(indices)} rows, but the batch gave {count}. If the "
-                    "collate function drops or adds rows, set `uid` and pass order='uid'."
-                )
-            indices = np.full(count, -1)
         uids = indices if uid is None else _as_array(read_uids(batch, parse(uid), count))
         return {"loader": np.full(count, loader, dtype=np.int32), "row": indices, "uid": uids}
 
@@ -135,6 +137,14 @@ class Collection:
                 f"output_dir must be shared by all nodes. Rank {ranks.own} lacks {folder}."
             )
         return DiskStore(folder, ranks.own, {name: n for n, name in enumerate(self._columns)})
+
+
+def _other_rows(name: str, expected: int, found: int) -> ValueError:
+    return ValueError(
+        f"{name!r} must have one entry for each of the batch's {expected} rows. Found {found}. A "
+        "task whose rows are nodes or boxes takes a uid= of its own. If the collate function "
+        "drops or adds rows, set the module's `uid` and pass order='uid'."
+    )
 
 
 def _as_array(uids: list[Any]) -> np.ndarray:

@@ -15,7 +15,6 @@ from .collection import Collection
 from .multitask_mixin import MultiTaskMixin
 from .namespaces import Callback
 from .pipeline import Pipeline
-from .row_indices import record_indices
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -83,7 +82,8 @@ class PredictionCollector(Callback):
                 "output_dir, or use strategy='ddp'."
             )
         pipeline = Pipeline.of(trainer)
-        record_indices(trainer, pipeline.patches)
+        assert pipeline.tasks is not None
+        pipeline.tasks.loaders.records_indices = True
         pipeline.patches.on_undo(self._abandon)
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:

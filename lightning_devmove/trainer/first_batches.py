@@ -50,4 +50,4 @@ class FirstBatches:
         """A run that is over may have had no validation, but a stage it began must be complete."""
         is_due = self._trainer.state.fn == "fit" and not run_is_over
         due = ["train", *["val"] * self._trainer.enable_validation] if is_due else []
-        return all(map(self.is_finished, [*self._unseen, *due]))
+        return bool(self._unseen) and all(map(self.is_finished, [*self._unseen, *due]))

@@ -43,12 +43,17 @@ def revive(value: Any, weights_only: bool) -> Any:
 
 def _stored(item: RemembersArguments) -> dict[str, Any]:
     arguments = io.BytesIO()
-    torch.save(item._arguments, arguments)
+    torch.save(_replace(item._arguments, _is_array, lambda array: array.tolist()), arguments)
     return {
         _VERSION_KEY: FORMAT_VERSION,
         "class": _name(type(item)),
         "arguments": arguments.getvalue(),
     }
+
+
+def _is_array(item: Any) -> bool:
+    """NumPy's and pandas's, which a weights-only load refuses."""
+    return hasattr(item, "tolist") and not isinstance(item, torch.Tensor)
 
 
 def _is_stored(item: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -25,10 +26,13 @@ class TransferMonitor(Callback):
 
     Args:
         summary: Whether to print a table, and the change most likely to help, after training.
+        batch_size_fn: Counts a host batch's rows. By default, its first tensor's length.
     """
 
-    def __init__(self, summary: bool = True) -> None:
-        self.summary = summary
+    def __init__(
+        self, summary: bool = True, batch_size_fn: Callable[[Any], int] | None = None
+    ) -> None:
+        self.summary, self.batch_size_fn = summary, batch_size_fn
         self.totals: dict[str, float] = defaultdict(float)
         self._patches = Patches()
 
@@ -98,7 +102,10 @@ class TransferMonitor(Callback):
         visit(batch, tensors.append)
         on_host = [tensor for tensor in tensors if tensor.is_cpu]
         self.totals["bytes"] += sum(tensor.numel() * tensor.itemsize for tensor in on_host)
-        self.totals["rows"] += next((tensor.size(0) for tensor in tensors if tensor.ndim), 0)
+        if self.batch_size_fn is not None:
+            self.totals["rows"] += self.batch_size_fn(batch)
+        else:
+            self.totals["rows"] += next((tensor.size(0) for tensor in tensors if tensor.ndim), 0)
         return len(on_host)
 
     def _since_last_log(self) -> dict[str, float]:

@@ -12,6 +12,7 @@ from .pipeline import Pipeline
 
 PHASES = {"wait": "waiting for data", "move": "moving", "compute": "computing"}
 _WORTH_FIXING = 0.1
+_COST_OF_A_WORKER = 0.001  # seconds a batch, roughly
 
 
 def summarise(totals: Mapping[str, float], trainer: Any) -> str:
@@ -37,6 +38,8 @@ def _advice(totals: Mapping[str, float], seconds: float, trainer: Any) -> str:
     if max(totals["wait"], totals["move"]) < _WORTH_FIXING * seconds:
         return "The data keep up with the model: only a faster step would help."
     if totals["wait"] >= totals["move"]:
+        if totals["wait"] / totals["batches"] < _COST_OF_A_WORKER:
+            return "Most likely to help: larger batches. These load too quickly for workers to pay."
         workers = max(getattr(loader, "num_workers", 0) for loader in loaders)
         return f"Most likely to help: more workers in the DataLoader (num_workers is {workers})."
     if trainer.strategy.root_device.type == "cpu":

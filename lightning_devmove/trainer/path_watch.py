@@ -7,35 +7,52 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
 
-from ..batches.paths import ABSENT, Parts, Place, lookup, nearest, show
+from ..batches.lookup import ABSENT, lookup
+from ..batches.paths import Parts, Place, nearest, show
 from ..batches.walk import tensors_in
+from .first_batches import FirstBatches, stage_of
+from .lookahead import Item
+
+_MOST_REMEMBERED_PATHS = 10_000
 
 
 class PathWatch:
-    """Warns of each path that none of the batches shown to it has.
+    """Warns of each path that no loader's first batch has.
 
     `wanted` says what each path is for. `settled` outlives the run, so that no path is reported
     twice, nor in predict after it has been found in training.
     """
 
-    def __init__(self, wanted: Mapping[Parts, str], settled: set[Parts]) -> None:
-        self.unmatched = {parts: role for parts, role in wanted.items() if parts not in settled}
+    def __init__(self, trainer: Any, wanted: Mapping[Parts, str], settled: set[Parts]) -> None:
+        self._trainer, self._firsts = trainer, FirstBatches(trainer)
+        self._unmatched = {parts: role for parts, role in wanted.items() if parts not in settled}
         self._settled = settled
         self._found: dict[Parts, None] = {}
 
-    def look_at(self, batch: Any) -> None:
-        matched = {parts for parts in self.unmatched if lookup(batch, parts) is not ABSENT}
-        if len(matched) < len(self.unmatched):
-            for _, trail in tensors_in(batch, Place.root((p, p) for p in self.unmatched)):
+    def look_at(self, item: Item) -> None:
+        # The warning waits for the next batch, since labels may yet be made on the device.
+        self.warn()
+        if self._firsts.is_first(stage_of(self._trainer), item):
+            self.look_again(item.batch)
+
+    def look_again(self, batch: Any) -> None:
+        matched = {parts for parts in self._unmatched if lookup(batch, parts) is not ABSENT}
+        if len(matched) < len(self._unmatched):
+            for _, trail in tensors_in(batch, Place.root((p, p) for p in self._unmatched)):
                 matched |= trail.tags
-                if len(self._found) < 10_000:
+                if len(self._found) < _MOST_REMEMBERED_PATHS:
                     self._found[trail.parts] = None
         for parts in matched:
-            del self.unmatched[parts]
+            del self._unmatched[parts]
         self._settled |= matched
 
-    def warn(self) -> None:
-        unmatched, self.unmatched = self.unmatched, {}
+    def has_seen_all_of(self, stage: str) -> bool:
+        return self._firsts.is_finished(stage)
+
+    def warn(self, *, run_is_over: bool = False) -> None:
+        if not self._unmatched or not self._firsts.are_all_seen(run_is_over=run_is_over):
+            return
+        unmatched, self._unmatched = self._unmatched, {}
         self._settled.update(unmatched)
         for parts, role in unmatched.items():
             rank_zero_warn(

@@ -21,7 +21,6 @@ from ..batches.streams import SideStream
 from ..batches.transfer import Transfer
 from ..batches.walk import walk
 from ..patches import Patches
-from .first_batches import FirstBatches, stage_of
 from .lookahead import Item, LookAhead
 from .namespaces import is_users
 from .path_watch import PathWatch
@@ -64,7 +63,6 @@ class Pipeline:
         self.copies = 0
         self.fetch_seconds = 0.0
         self.item: Item | None = None
-        self._firsts = FirstBatches(trainer)
         self._train_lookahead: LookAhead | None = None
         self._previous: tuple[Any, int, int] = (None, 0, 0)
         self._install()
@@ -81,8 +79,8 @@ class Pipeline:
     def finish(cls, trainer: Any) -> None:
         if (pipeline := cls.find(trainer)) is not None:
             pipeline.patches.undo()
-            if "_watch" in vars(pipeline) and pipeline._firsts.are_all_seen(run_is_over=True):
-                pipeline._watch.warn()
+            if "paths" in vars(pipeline):
+                pipeline.paths.warn(run_is_over=True)
 
     @cached_property
     def policy(self) -> Policy:
@@ -169,7 +167,7 @@ class Pipeline:
         item = batch if isinstance(batch, Item) else None
         if item is None:
             item = self._item(batch, self._index(dataloader_idx), dataloader_idx)
-        self._check_paths(item)
+        self.paths.look_at(item)
         if self.tasks is not None:
             self.tasks.begin(item)
         if self._prefetch:
@@ -253,17 +251,6 @@ class Pipeline:
             )
             item.staged = sent[0], sent, event
 
-    def _check_paths(self, item: Item) -> None:
-        stage = stage_of(self.trainer)
-        if not self._firsts.is_first(stage, item):
-            return
-        if self.tasks is not None:
-            self.tasks.require_labels(stage, item, self._firsts.is_finished(stage))
-        if self._watch.unmatched:
-            self._watch.look_at(item.batch)
-            if self._firsts.are_all_seen():
-                self._watch.warn()
-
     @cached_property
     def _device(self) -> torch.device:
         return resolve_device(self.trainer.strategy.root_device)
@@ -296,13 +283,15 @@ class Pipeline:
         )
 
     @cached_property
-    def _watch(self) -> PathWatch:
+    def paths(self) -> PathWatch:
         wanted = dict.fromkeys(self._requested.keep_on_host, "in keep_on_host")
         wanted |= dict.fromkeys(self._requested.keep_dtype, "in keep_dtype")
         if self.tasks is not None and not self.trainer.predicting:
             wanted |= self.tasks.state.label_roles()
         settings = self.from_mixin or self.from_callback
-        return PathWatch(wanted, set() if settings is None else settings.settled_paths)
+        return PathWatch(
+            self.trainer, wanted, set() if settings is None else settings.settled_paths
+        )
 
 
 def _back_to_host(tensor: Tensor, place: Place) -> Tensor:

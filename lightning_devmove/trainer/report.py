@@ -22,7 +22,7 @@ from ..tasks.score_views import MOST_LISTED_TASKS
 from ..tasks.scoreboard import Scoreboard
 from ..tasks.scores import Scores, loss_figures
 from ..tasks.shipped import Shipped, widest_float
-from .padding import loader_names
+from .loaders import loader_names
 from .ranks import Ranks
 from .task_state import TaskState
 from .window import Window
@@ -46,7 +46,10 @@ class Report:
         names = [] if stage == "train" else loader_names(self._trainer)
         prefixes = [stage, *(f"{stage}/{name}" for name in names if len(names) > 1)]
         with_metrics = stage != "train" or self._module.train_metrics
-        self._boards[stage] = {prefix: Scoreboard(tasks, with_metrics) for prefix in prefixes}
+        kept = self._boards.get(stage, {})  # some metrics, such as MinMaxMetric, span epochs
+        for board in kept.values():
+            board.reset()
+        self._boards[stage] = {p: kept.get(p) or Scoreboard(tasks, with_metrics) for p in prefixes}
         if stage == "train":
             self._step_sums = None
 
@@ -65,7 +68,7 @@ class Report:
 
     def end_step(self, window: Window) -> None:
         """Publish the loss of an optimizer step. Only a logging step waits for the device."""
-        trainer, tasks, totals = self._trainer, self._state.tasks, window.totals
+        trainer, tasks, totals = self._trainer, self._state.tasks, window.logged_totals
         sums, self._step_sums = self._step_sums, None
         if totals is None or not totals.any():
             return
@@ -89,7 +92,11 @@ class Report:
     def end_epoch(self, stage: str) -> None:
         if stage not in self._boards:
             self.start_epoch(stage)
-        self._published = scores = self._scores(self._boards.pop(stage))
+        self._published = scores = self._scores(self._boards[stage])
+        for board in self._boards[stage].values():
+            board.reset()
+        if self._trainer.sanity_checking:
+            del self._boards[stage]
         if self._trainer.sanity_checking or scores[stage].is_empty:
             return
         self._module.task_scores.update(scores)

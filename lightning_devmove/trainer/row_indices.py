@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..patches import Patches
+from .. import _private
 
 
 class _Recorder:
-    """Stands in for a sampler, since drawing from a shuffled one again gives other rows."""
+    """Stands in for a sampler, since drawing from a shuffled one again gives other rows.
 
-    def __init__(self, sampler: Any) -> None:
-        self.recorded = sampler
-        self.drawn: deque[Any] = deque()
+    Attributes:
+        drawn: The indices by batch number, in the loop's own pass and no one else's.
+    """
+
+    def __init__(self, sampler: Any, shares_one_pass: bool) -> None:
+        self.recorded, self._shares_one_pass = sampler, shares_one_pass
+        self.drawn: dict[int, Any] = {}
 
     def __iter__(self) -> Iterator[Any]:
-        drawn: deque[Any] = deque()
-        self.drawn = drawn
-        for indices in self.recorded:
-            drawn.append(indices)
-            yield indices
+        if _private.is_starting_a_loop():
+            self.drawn = {}
+            return self._recording(self.drawn)
+        if self._shares_one_pass:  # persistent workers: the loop's pass has just been restarted
+            self.drawn = {}
+        return iter(self.recorded)
 
     def __len__(self) -> int:
         return len(self.recorded)
@@ -34,29 +38,37 @@ class _Recorder:
             raise AttributeError(name)
         return getattr(self.recorded, name)
 
+    def _recording(self, drawn: dict[int, Any]) -> Iterator[Any]:
+        for number, indices in enumerate(self.recorded):
+            drawn[number] = list(indices) if type(indices) is list else indices
+            yield indices
 
-def record_indices(trainer: Any, patches: Patches) -> None:
-    process = trainer.strategy.process_dataloader
 
-    def process_dataloader(loader: Any) -> Any:
-        processed = process(loader)
-        if not trainer.training and _has_indices(loader):
-            sampler = getattr(loader, name := _sampler_name(loader))
-            # In predict, Lightning keeps a record of its own.
-            if not isinstance(sampler, _Recorder) and not hasattr(sampler, "seen_batch_indices"):
-                patches.set(loader, name, _Recorder(sampler))
-        return processed
-
-    patches.set(trainer.strategy, "process_dataloader", process_dataloader)
+def recording_copy(loader: Any) -> Any:
+    """A copy, so that the user's own loader may be used elsewhere at the same time."""
+    if not _has_indices(loader):
+        return loader
+    sampler = getattr(loader, name := _sampler_name(loader))
+    if isinstance(sampler, _Recorder) or hasattr(sampler, "seen_batch_indices"):
+        return loader  # in predict, Lightning keeps a record of its own
+    return _private.unstarted_copy(loader, **{name: _Recorder(sampler, loader.persistent_workers)})
 
 
 def drawn_indices(loader: Any, batch_index: int) -> np.ndarray | None:
-    """The indices of a loader's next batch, or None if it has none. Call it once a batch."""
+    """The indices of a batch, or None if its loader has none. Earlier batches' are forgotten."""
     if not _has_indices(loader):
         return None
     sampler = getattr(loader, _sampler_name(loader))
-    is_ours = isinstance(sampler, _Recorder)
-    drawn = sampler.drawn.popleft() if is_ours else sampler.seen_batch_indices[batch_index]
+    if not isinstance(sampler, _Recorder):
+        drawn = sampler.seen_batch_indices[batch_index]
+    elif batch_index in sampler.drawn:
+        drawn = sampler.drawn[batch_index]
+        sampler.drawn.pop(batch_index - 1, None)
+    else:
+        raise RuntimeError(
+            "PredictionCollector has lost track of a loader's rows. A loader with persistent "
+            "workers has one iterator, so it must not be iterated while its loop runs."
+        )
     if not isinstance(drawn, (list, range, np.ndarray)) and not getattr(drawn, "ndim", 0):
         return None  # the data set's items are whole batches
     indices = np.asarray(drawn) if all(np.ndim(i) == 0 for i in drawn[:1]) else None

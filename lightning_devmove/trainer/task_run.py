@@ -15,9 +15,9 @@ from ..tasks.shipped import Shipped
 from ..tasks.survey import Survey
 from .first_batches import stage_of
 from .idle_heads import IdleHeads
+from .loaders import Loaders
 from .lookahead import Item
 from .namespaces import is_a
-from .padding import PaddingFinder
 from .pipeline import Pipeline
 from .ranks import Ranks
 from .report import Report
@@ -32,7 +32,7 @@ class TaskRun(MixinCallback):
     """Surveys each batch, weights its losses by its whole step, and reports the scores.
 
     Attributes:
-        item: The batch in hand, or the latest one.
+        item: The batch in hand, or the latest one, as its step gathered it.
         measurement: What its step gathered, until the next batch.
     """
 
@@ -44,7 +44,7 @@ class TaskRun(MixinCallback):
         # Each rank must run each shard's collectives, so under sharding no head may be skipped.
         self.state.runs_every_head = is_a(trainer.strategy, "FSDPStrategy", "ModelParallelStrategy")
         self.ranks = Ranks(trainer, patches)
-        self.padding = PaddingFinder(trainer, patches)
+        self.loaders = Loaders(trainer, patches)
         self.item: Item | None = None
         self.measurement: Measurement | None = None
         self._window: Window | None = None
@@ -64,25 +64,18 @@ class TaskRun(MixinCallback):
         """Survey a batch, unless the mixin's hook has and nothing has changed since."""
         if self._is_predicting or item.batch is None:
             return
-        survey, padding = self.state.survey, self.padding.of(item)
-        is_fresh = survey is not None and self.state.batch is item.batch and not padding
+        survey, repeats = self.state.survey, self.loaders.repeats_in(item)
+        is_fresh = survey is not None and self.state.batch is item.batch and not repeats
         # Slice functions read the inputs too, which a hook may have changed unnoticed.
         if survey is not None and is_fresh and not self.state.tasks.has_markers:
             item.survey = survey.follow(item.batch)
         else:
-            item.survey = Survey(self.state.tasks, item.batch, padding).watch()
+            item.survey = Survey(self.state.tasks, item.batch, repeats).watch()
         self.state.hold(None, None)
         self._send_factors_along(item, item.survey.counts, 1.0)
 
-    def require_labels(self, stage: str, item: Item, is_last_chance: bool) -> None:
-        if item.survey is not None:
-            if any(item.survey.paths_found()):
-                self._stages_with_labels.add(stage)
-            elif is_last_chance and stage not in self._stages_with_labels:
-                raise self.state.tasks.no_label_error(item.batch)
-
     def begin(self, item: Item) -> None:
-        self.measurement = self._window = None
+        self.measurement = self._window = self.item = None
         if not self._trainer.training or item.survey is None:
             return
         self._idle.list_parameters()
@@ -122,10 +115,7 @@ class TaskRun(MixinCallback):
         state, window = self.state, self._window
         assert state.survey is not None and self.item is not None
         survey = state.survey.follow(batch)
-        if survey is not state.survey and any(state.survey.paths_found()) > any(
-            survey.paths_found()
-        ):
-            raise state.tasks.no_label_error(batch)
+        self._require_labels(survey, batch)
         by_key = outputs_by_key(state.tasks, outputs)
         survey = settle_softness(survey, by_key, batch)
         state.hold(batch, survey)
@@ -141,11 +131,26 @@ class TaskRun(MixinCallback):
             # Not through the outputs: a zero gradient would still make the optimizer step.
             device = self._trainer.strategy.root_device
             loss = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True).clone()
-        if window is not None and self.ranks.count > 1 and not survey.counts.all():
+        if window is not None and self._is_wrapped() and not survey.counts.all():
             loss = self._keep_ranks_in_step(loss, measurement, totals)
         if log and self.measurement is None:
-            self.measurement = measurement
+            self.measurement, self.item.batch = measurement, batch
+            if window is not None:
+                window.logged_totals = totals
         return Gathered(loss, measurement, batch, self.module.uid)
+
+    def _require_labels(self, survey: Survey, batch: Any) -> None:
+        """A batch may lack every label, but not the first batches of all of a stage's loaders."""
+        stage, paths = stage_of(self._trainer), self._pipeline.paths
+        arrived = self.item and self.item.survey
+        if any(survey.paths_found()):
+            self._stages_with_labels.add(stage)
+            if survey is not arrived:
+                paths.look_again(batch)
+        elif (arrived and any(arrived.paths_found())) or (
+            stage not in self._stages_with_labels and paths.has_seen_all_of(stage)
+        ):
+            raise self.state.tasks.no_label_error(batch)
 
     def _keep_ranks_in_step(self, loss: Tensor, measurement: Measurement, totals: Any) -> Tensor:
         if not self.state.runs_every_head:
@@ -158,7 +163,7 @@ class TaskRun(MixinCallback):
     # Called by the Trainer.
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if self.ranks.count > 1 and not self.state.runs_every_head and self._ends_idle_step():
+        if self._is_wrapped() and not self.state.runs_every_head and self._ends_idle_step():
             self._idle.watch_backward()
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
@@ -182,7 +187,7 @@ class TaskRun(MixinCallback):
         self._report.start_epoch(stage_of(trainer))
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self.measurement = None
+        self.measurement = self.item = None
         self._report.end_epoch(stage_of(trainer))
 
     on_test_batch_end = on_validation_batch_end
@@ -194,6 +199,10 @@ class TaskRun(MixinCallback):
         self.state.gather_in_step = None
         if self.measurement is not None and self.item is not None:
             self._report.add(stage, self.item.loader, self.measurement)
+
+    def _is_wrapped(self) -> bool:
+        """DDP and FSDP wait for every parameter, even on a single rank."""
+        return self.ranks.count > 1 or self._trainer.strategy.model is not self.module
 
     def _ends_idle_step(self) -> bool:
         """Whether this backward is the last of a step in which some task has no label."""
@@ -210,6 +219,8 @@ def _refuse_unsupported(trainer: Any, module: Any) -> None:
         reason = "a step that takes dataloader_iter fetches batches whose labels we cannot count"
     elif strategy.handles_gradient_accumulation:
         reason = f"{type(strategy).__name__} accumulates and scales gradients in its own way"
+    elif _private.has_static_graph(strategy):
+        reason = "with static_graph=True, DDP stops averaging a head that is idle in the first step"
     elif trainer.world_size > 1 and not torch.distributed.is_initialized():
         reason = f"{type(strategy).__name__} does not use torch.distributed, which adds up counts"
     elif trainer.world_size > 1:

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ..batches.paths import ABSENT, Parts, literal, lookup, parse
+from ..batches.lookup import ABSENT, lookup
+from ..batches.paths import Parts, literal, parse
 from ..tasks.active import ActiveTasks
 from ..tasks.gather import Combine, Gathered, gather_losses
 from ..tasks.survey import Survey

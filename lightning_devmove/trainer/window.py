@@ -17,12 +17,14 @@ class Window:
         scale: Undoes DDP's mean over ranks and Lightning's division by `accumulate_grad_batches`,
             which it also applies to a short last window.
         totals: Each slot's count over the step.
+        logged_totals: The same for the losses that are logged, if a step gathers several.
         factors: What the slots' sums were last multiplied by, kept to spare a copy.
     """
 
     def __init__(self, items: list[Item], accumulation: int, ranks: Ranks) -> None:
         self.scale = float(accumulation * ranks.count)
         self.totals: np.ndarray | None = None
+        self.logged_totals: np.ndarray | None = None
         self.factors: Shipped | None = None
         self._ranks = ranks
         self._counts = {item.index: item.survey.counts for item in items if item.survey is not None}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,13 +20,21 @@ _ERROR_KEY = "lightning_devmove/error"
 _LOST_PEER = re.compile("Connection (closed|reset)|Broken pipe|NCCL")
 
 
+@functools.cache
+def _host_group(world: Any) -> tuple[Any, Iterator[int]]:
+    """One gloo group, and a count of its runs, for as long as the job lasts.
+
+    Destroying a group can deadlock: it holds the GIL and waits for a thread that needs it.
+    """
+    return dist.new_group(backend="gloo"), itertools.count()
+
+
 class Ranks:
     def __init__(self, trainer: Any, patches: Patches) -> None:
         self.count, self.own = trainer.world_size, trainer.global_rank
         if self.count > 1:
-            self._group = dist.new_group(backend="gloo")
-            self._error_key = f"{_ERROR_KEY}/{self._group.group_name}"
-            patches.on_undo(self._close)
+            self._group, runs = _host_group(dist.group.WORLD)
+            self._error_key = f"{_ERROR_KEY}/{next(runs)}"
             _private.wrap_run(trainer, patches, self._sharing_errors)
 
     def sum(self, values: np.ndarray) -> np.ndarray:
@@ -50,11 +60,6 @@ class Ranks:
             with torch.inference_mode(False):
                 dist.broadcast_object_list(box, src=0, group=self._group)
         return box[0]
-
-    def _close(self) -> None:
-        if dist.is_initialized():
-            dist.destroy_process_group(self._group)
-        del self._group
 
     def _sharing_errors(self, run: Callable[[], Any]) -> Callable[[], Any]:
         """A rank that loses its peer sees only a closed socket. Tell it what went wrong there."""

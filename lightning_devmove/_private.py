@@ -100,7 +100,8 @@ def set_merged_states(metric: Any, by_rank: Sequence[dict[str, Any]]) -> None:
         elif getattr(reduction, "__name__", "") == "dim_zero_cat":
             joined = torch.cat([torch.atleast_1d(state) for state in states])
         else:
-            joined = torch.stack(states) if reduction is None else reduction(torch.stack(states))
+            stacked = torch.stack(torch.broadcast_tensors(*states))
+            joined = stacked if reduction is None else reduction(stacked)
         setattr(metric, name, joined)
 
 

@@ -9,9 +9,10 @@ from collections import Counter
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch.utils import backend_registration
 from torch.utils._pytree import tree_map
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+set_up_backend = getattr(backend_registration, "_setup_privateuseone_for_python_backend", None)
 aten = torch.ops.aten
 events = Counter()
 # Their results' values or shapes are needed on the host.
@@ -88,7 +89,7 @@ def _copy(source, target, non_blocking=False):
 
 
 def register():
-    _setup_privateuseone_for_python_backend("sim")
+    set_up_backend("sim")
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
 

@@ -90,6 +90,7 @@ def test_a_stored_function_is_not_loaded_unasked():
     assert trusted.hparams.tasks[0].loss is squared
 
 
+@pytest.mark.filterwarnings("ignore:The loaded checkpoint was produced with")
 def test_hyperparameters_of_format_version_1_still_load():
     (task,) = Configured.load_from_checkpoint(
         ROOT / "tests" / "stored" / "tasks-1.ckpt"

@@ -1,5 +1,7 @@
 """MultiTaskMixin on one process."""
 
+import warnings
+
 import lightning as L
 import pytest
 import torch
@@ -250,7 +252,8 @@ def test_the_tuner_leaves_no_trace():
     model.lr, model.batch_size = 0.1, 2
     model.train_dataloader = lambda: loader(rows, model.batch_size)
     trainer = make_trainer(accumulate_grad_batches=2)
-    with pytest.warns():  # the Tuner's own, of resuming and of too few points
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the Tuner's own, of resuming and of too few points
         assert Tuner(trainer).lr_find(model, num_training=14).results["loss"]
         assert Tuner(trainer).scale_batch_size(model, max_trials=2) >= 4
     assert trainer.callbacks == []

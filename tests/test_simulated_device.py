@@ -23,6 +23,8 @@ def on_the_device(check, *args):
 
 
 def run(check, *args):
+    if sim.set_up_backend is None:
+        pytest.skip("this torch cannot make a device in Python")
     return run_ranks(1, on_the_device, check, *args)[0]
 
 

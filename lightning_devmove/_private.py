@@ -209,6 +209,12 @@ def call_hooks_and_clip(plugin: Any, module: Any, optimizer: Any) -> None:
     plugin._after_closure(module, optimizer)
 
 
+def wrap_spawn_results(trainer: Any, wrap: Callable[[Any], Any]) -> None:
+    """In a spawned process, wrap what it returns. That comes after teardown, so it is for good."""
+    launcher = trainer.strategy.launcher
+    launcher._collect_rank_zero_results = wrap(launcher._collect_rank_zero_results)
+
+
 def has_static_graph(strategy: Any) -> bool:
     return bool(getattr(strategy, "_ddp_kwargs", {}).get("static_graph"))
 

@@ -101,6 +101,7 @@ def register():
 
     library.impl("empty.memory_format", empty, "PrivateUse1")
     library.impl("empty_strided", empty_strided, "PrivateUse1")
+    library.impl("arange", lambda end, **_: Remote(torch.arange(end)), "PrivateUse1")
     library.impl("_copy_from", _copy, "PrivateUse1")
     torch.autograd.set_multithreading_enabled(False)
     return torch.device("sim", 0)

@@ -8,12 +8,13 @@ import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 
-from lightning_devmove import PredictionCollector
+from lightning_devmove import PredictionCollector, RegressionTask
 
 from .engines import check_fsdp
 from .helpers import ROOT, make_trainer
 from .models import Net, assert_same_weights, chunks, loader, make_rows, train_plainly, weights_of
 from .processes import free_port, run_ranks
+from .test_multitask import Small
 from .test_scores import close_to, expected_figures
 
 ROWS = make_rows(43)
@@ -75,6 +76,19 @@ def test_two_torchrun_nodes():
     assert_exact(
         *(start(*torchrun, f"--node-rank={node}", "-m", __name__, "ddp", 1, 2) for node in (0, 1))
     )
+
+
+def score_many_columns():
+    task = RegressionTask("y", columns=range(3000))
+    rows = [{"y": torch.full((3000,), float(number))} for number in range(3)]
+    del os.environ["LOCAL_RANK"]
+    trainer = make_trainer(strategy="ddp_fork", devices=2)
+    (found,) = trainer.test(Small([task], lambda _, b: 0 * b["y"]), loader(rows, 2), verbose=False)
+    return found["test/y/2999/loss"], trainer.callback_metrics["test/y/2999/loss"].item()
+
+
+def test_thousands_of_scores_come_back_from_launched_processes():
+    assert run_ranks(1, score_many_columns, timeout=60) == [pytest.approx((5 / 3, 5 / 3))]
 
 
 def test_results_in_memory_are_refused_under_spawn():

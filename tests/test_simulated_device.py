@@ -8,13 +8,21 @@ import torch
 from torch.utils.data import default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning_devmove import BatchTransfer, BinaryTask, MultiTaskMixin, move_to_cpu, move_to_device
+from lightning_devmove import (
+    BatchTransfer,
+    BinaryTask,
+    MulticlassTask,
+    MultiTaskMixin,
+    move_to_cpu,
+    move_to_device,
+)
 
 from . import simulated_device as sim
 from .helpers import make_trainer
 from .models import Net, assert_same_weights, chunks, loader, make_rows, train_plainly, weights_of
 from .processes import run_ranks
 from .tensor_kinds import DTYPES, random_tensor
+from .test_multitask import Small
 
 
 def on_the_device(check, *args):
@@ -191,6 +199,27 @@ def train_on_bulky_labels():
 
 def test_bulky_labels_are_masked_on_the_device():
     assert run(train_on_bulky_labels) == (1, 0)
+
+
+def train_alike_heads():
+    tasks = [MulticlassTask(name) for name in "abc"]
+    batch = {
+        "id": torch.ones(1),
+        "x": torch.eye(4),
+        **dict.fromkeys("abc", torch.tensor([0, -100, 1, 1])),
+    }
+    on_cpu, on_device = (
+        Small(tasks, lambda m, b: dict(zip("abc", m.head(b["x"]).split([2, 3, 4], 1))), outputs=9)
+        for _ in range(2)
+    )
+    make_trainer().fit(on_cpu, loader([batch] * 3, None))
+    steps, _ = fit(on_device, loader([batch] * 3, None))
+    torch.testing.assert_close(steps.weights, weights_of(on_cpu))
+    return steps.events[-1]["copies"], steps.events[-1]["syncs"]
+
+
+def test_alike_heads_are_computed_together_on_the_device():
+    assert run(train_alike_heads) == (1, 0)
 
 
 def operations_by_width():

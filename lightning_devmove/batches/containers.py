@@ -17,12 +17,13 @@ from types import MappingProxyType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from .. import _private
 from .paths import Key
 
 _NATIVE = (OrderedDict, defaultdict, dict, list, tuple, deque, set, frozenset)
-_OPAQUE = (str, bytes, bytearray, memoryview, range, np.ndarray, np.generic, type)
+_OPAQUE = (Tensor, str, bytes, bytearray, memoryview, range, np.ndarray, np.generic, type)
 _RECORD_MARKS = ("__attrs_attrs__", "__pydantic_fields__", "__pydantic_validator__")
 
 
@@ -198,7 +199,7 @@ class _Registered(Container):
 
 def container_of(cls: type) -> Container | None:
     """None for a type that the walk does not enter."""
-    return _classify(cls, _private.is_pytree_node(cls))
+    return _classify(cls, False) or _classify(cls, _private.is_pytree_node(cls))
 
 
 @functools.lru_cache(maxsize=1024)

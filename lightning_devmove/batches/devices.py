@@ -13,6 +13,8 @@ CPU = torch.device("cpu")
 
 def resolve_device(device: Device) -> torch.device:
     """`device` with its index filled in. It is an error if the device is not there."""
+    if device == CPU:
+        return CPU
     found = _existing(device)
     if found is not CPU and found.index is None and found.type != "meta":
         current = getattr(getattr(torch, found.type, None), "current_device", None)

@@ -114,7 +114,7 @@ def tensors_in(batch: Any, place: Place | None = None) -> list[tuple[Tensor, Tra
 def children_of(node: Any) -> list[tuple[Any, Any]]:
     """One level of the walk, as keys and children."""
     container = container_of(type(node))
-    if container is None or isinstance(node, Tensor):
+    if container is None:
         return []
     opened, children = container.open(node)
     return list(zip(container.keys(opened), children))
@@ -144,6 +144,8 @@ def _plain(
                 if fn is None:
                     if not value.is_cpu:
                         raise NotOnHost
+                    if rebuilt is not None:
+                        continue
                     new = value
                 elif place is not None:
                     new = fn(value, place[key])
@@ -161,7 +163,7 @@ def _plain(
                 else:
                     step = _plain if kind is dict or kind in _ROWS else _other
                     new = done[seen] = step(value, fn, below, on_mover, done, depth + 1)
-                if new is value and (kind is dict or kind in _ROWS or not issubclass(kind, Tensor)):
+                if new is value and not issubclass(kind, Tensor):
                     continue
             if rebuilt is None:
                 if type(done) is Visited:
@@ -184,13 +186,13 @@ def _other(
     done: dict[Any, Any],
     depth: int,
 ) -> Any:
-    if issubclass(type(node), Tensor):
+    container = container_of(type(node))
+    if container is None:
+        if not isinstance(node, Tensor):
+            return node
         if fn is None:
             raise NotOnHost
         return fn(node) if place is None else fn(node, place)
-    container = container_of(type(node))
-    if container is None:
-        return node
     if container.has_to and on_mover is not None:
         return on_mover(node, container, place, depth)
     return enter(node, container, fn, place, on_mover, done, depth)

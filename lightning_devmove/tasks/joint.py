@@ -48,7 +48,7 @@ class JointLabels:
         self.row_count = mask.shape[1]
         index = mask.reshape(-1).nonzero()[0]
         members = index // max(1, self.row_count)
-        self.index, self.members = Shipped(index), Shipped(members)
+        self.index, self.members = Shipped(index), members
         self.rows = Shipped(index - members * self.row_count)
         self.found = np.bincount(members, minlength=len(tasks))
         self.bounds = [0, *self.found.cumsum().tolist()]
@@ -103,22 +103,23 @@ class JointLabels:
         widths = tuple([0 if shape is None else shape[1] for shape in shapes])
         if max(widths) * self.row_count > _MOST_PADDED_LOGITS:
             return None
-        if (self._entries >= np.array(widths).take(self.members.host)).any():
+        if (self._entries >= np.array(widths).take(self.members)).any():
             return None  # the task at fault will report it
         device = given[0].device
         side_by_side = torch.cat([*given, given[0].new_full((self.row_count, 1), -torch.inf)], 1)
-        places = _class_columns(widths, device).index_select(0, self.members.on(device))
-        places.add_(self.rows.on(device).unsqueeze(1), alpha=sum(widths) + 1)
+        grid = _logit_places(widths, self.row_count, device)
+        places = grid.index_select(0, self.index.on(device))
         return at_least_float32(
             side_by_side.view(-1).index_select(0, places.view(-1)).view_as(places)
         )
 
 
-@functools.lru_cache(maxsize=256)
-def _class_columns(widths: tuple[int, ...], device: torch.device) -> Tensor:
-    """For each task and class, its column once the heads stand side by side before the padding."""
+@functools.lru_cache(maxsize=4)
+def _logit_places(widths: tuple[int, ...], rows: int, device: torch.device) -> Tensor:
+    """By task and row, each class's place once the heads stand side by side before the padding."""
     sizes = np.array(widths)[:, None]
     classes = np.arange(max(widths))
     columns = np.where(classes < sizes, sizes.cumsum(axis=0) - sizes + classes, sum(widths))
     with torch.inference_mode(False):
-        return Shipped(columns).on(device)
+        starts = torch.arange(rows, device=device).unsqueeze(1) * (sum(widths) + 1)
+        return (Shipped(columns).on(device).unsqueeze(1) + starts).flatten(0, 1)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from .task_set import TaskSet
 
 # The arguments with which `take` finds the entries in an output.
 _Fit = tuple[Tensor, int, Shipped | None]
+_MOST_DOTTED = 4096
 
 
 def outputs_by_key(tasks: TaskSet, outputs: Any) -> Mapping[Any, Any]:
@@ -96,10 +98,13 @@ class Measurement:
                 return losses.squeeze() * factors.host.item()
             device = losses.device
             if losses.is_cpu:
-                by_entry = torch.from_numpy(factors.host.take(slots.host))
+                width = np.float64 if losses.dtype is torch.float64 else np.float32
+                by_entry = torch.from_numpy(factors.host.astype(width).take(slots.host))
             else:
-                by_entry = factors.on(device).index_select(0, slots.on(device))
-            terms.append((losses * by_entry.to(dtype=losses.dtype)).sum())
+                by_entry = factors.on(device).to(losses.dtype).index_select(0, slots.on(device))
+            # `dot` is one step less for autograd, but `sum` keeps its digits over many entries.
+            is_short = len(slots.host) <= _MOST_DOTTED
+            terms.append(losses.dot(by_entry) if is_short else (losses * by_entry).sum())
         return sum((term.to(terms[0].device) for term in terms[1:]), terms[0])
 
     def entries(self, number: int) -> tuple[Tensor, Tensor] | None:

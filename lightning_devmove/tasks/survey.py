@@ -81,7 +81,7 @@ class Survey:
             elif labels.count:
                 cargo += labels.index, labels.sample_weights, labels.slots
         for _, joint, slots in self.joined:
-            cargo += joint.index, joint.members, joint.rows, slots
+            cargo += joint.index, joint.rows, slots
         return [item for item in cargo if item is not None and item.host.size]
 
     def watch(self) -> Survey:
@@ -166,7 +166,7 @@ class Survey:
         values = to_host_array(torch.stack([self._sources[number] for number in numbers]))
         joint = JointLabels([self.tasks.tasks[number] for number in numbers], values)
         slots = np.array([self.tasks.starts[number] for number in numbers])
-        self.joined.append((numbers, joint, Shipped(slots.take(joint.members.host))))
+        self.joined.append((numbers, joint, Shipped(slots.take(joint.members))))
         self.members.update({number: (joint, member) for member, number in enumerate(numbers)})
         self.found[slots] = self.counts[slots] = joint.found
         self.positions[slots] = joint.row_count

@@ -21,6 +21,7 @@ from .namespaces import is_a
 from .pipeline import Pipeline
 from .ranks import Ranks
 from .report import Report
+from .spawn_results import by_file
 from .task_state import TaskState
 from .transfer_mixin import MixinCallback
 from .window import Window
@@ -54,6 +55,8 @@ class TaskRun(MixinCallback):
         self._is_predicting = trainer.state.fn == "predict"
         patches.set(self.module, "_devmove_tasks", self.state)
         pipeline.tasks = self
+        if _private.spawns_processes(trainer):
+            _private.wrap_spawn_results(trainer, by_file)
 
     # Called by the pipeline, in this order.
 

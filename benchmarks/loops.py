@@ -1,5 +1,6 @@
 """Collecting many rows, two ranks, and importing: python -m benchmarks.loops"""
 
+import compileall
 import multiprocessing
 import resource
 import subprocess
@@ -10,6 +11,7 @@ import time
 import lightning as L
 import torch
 
+import lightning_devmove
 from lightning_devmove import BinaryTask, MultiTaskMixin, PredictionCollector
 
 from .tasks import Ours, Plain, Vectorised, holey
@@ -80,6 +82,7 @@ def two_ranks():
 
 
 def importing():
+    compileall.compile_dir(lightning_devmove.__path__[0], quiet=1)  # as pip does on installing
     code = "import time, lightning; began = time.perf_counter(); import lightning_devmove; "
     code += "print(time.perf_counter() - began)"
     seconds = sorted(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))

@@ -182,7 +182,9 @@ KINDS = {
     ),
     "Counter": kind(lambda a, b: collections.Counter({"a": a, "b": b})),
     "deque": kind(lambda a, b: collections.deque([a, b], 5), INDICES, lambda m: m.maxlen == 5),
-    "ChainMap": kind(lambda a, b: collections.ChainMap({"a": a}, {"b": b}), check=lambda m: len(m.maps) == 2),
+    "ChainMap": kind(
+        lambda a, b: collections.ChainMap({"a": a}, {"b": b}), check=lambda m: len(m.maps) == 2
+    ),
     "UserDict": kind(lambda a, b: collections.UserDict(a=a, b=b)),
     "UserList": kind(lambda a, b: collections.UserList([a, b]), INDICES),
     "namedtuple": kind(Pair),

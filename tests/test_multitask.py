@@ -149,6 +149,12 @@ def test_active_gives_counts_and_masks_by_task_and_column():
     }
 
 
+def test_a_forward_outside_a_trainer_does_not_build_the_tasks():
+    model = Net(skips_idle=True)
+    model.configure_tasks = None
+    assert len(model(default_collate(make_rows(2)))) == 5
+
+
 def test_alike_heads_may_mix_selected_and_full_outputs():
     batch = {"x": torch.rand(3, 4), **{name: GRID["y"][:, i] for i, name in enumerate("abc")}}
 

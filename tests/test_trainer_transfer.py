@@ -84,7 +84,9 @@ def test_inputs_follow_the_precision_and_labels_keep_every_bit(way, precision, s
 
 def test_dtype_casts_float32_only_and_a_mixins_paths_add_to_the_callbacks():
     model = Mixed()
-    make_trainer(callbacks=[BatchTransfer(torch.half, keep_dtype=["frozen.b"])]).test(model, batches())
+    make_trainer(callbacks=[BatchTransfer(torch.half, keep_dtype=["frozen.b"])]).test(
+        model, batches()
+    )
     batch = model.seen[0]
     found = batch["x"], batch["frozen"].a, batch["frozen"].b, batch["y"], batch["wide"]
     assert [tensor.itemsize for tensor in found] == [2, 2, 4, 4, 8]
@@ -157,7 +159,14 @@ def test_a_mixins_hook_moves_a_batch_outside_a_trainer():
 
 def snapshot(trainer):
     parts = trainer, trainer.strategy, trainer.precision_plugin, trainer.fit_loop, trainer.test_loop
-    functions = [{k: v for k, v in vars(part).items() if callable(v) and k != "_lightning_module" and k != "_model"} for part in parts]
+    functions = [
+        {
+            k: v
+            for k, v in vars(part).items()
+            if callable(v) and k != "_lightning_module" and k != "_model"
+        }
+        for part in parts
+    ]
     return functions, list(trainer.callbacks), "devmove_pipeline" in vars(trainer)
 
 
@@ -197,7 +206,9 @@ def test_a_mixin_listed_too_late_says_how_to_fix_it(mixin, module):
 
 
 def test_a_path_that_matches_nothing_gets_one_warning_with_the_nearest():
-    trainer = make_trainer(callbacks=[BatchTransfer(keep_on_host=["frozen.c", "**.b"])], max_epochs=2)
+    trainer = make_trainer(
+        callbacks=[BatchTransfer(keep_on_host=["frozen.c", "**.b"])], max_epochs=2
+    )
     with pytest.warns(UserWarning, match="matches nothing") as caught:
         trainer.fit(Plain(), batches(), batches())
         trainer.test(Plain(), batches())
@@ -208,12 +219,14 @@ def test_a_path_that_matches_nothing_gets_one_warning_with_the_nearest():
 def test_a_path_that_only_one_loader_has_draws_no_warning():
     other = DataLoader([{"z": torch.ones(1)}], batch_size=None)
     model = Plain()
-    make_trainer(callbacks=[BatchTransfer(keep_dtype=["z", "y"])]).fit(model, batches(), [batches(), other])
+    make_trainer(callbacks=[BatchTransfer(keep_dtype=["z", "y"])]).fit(
+        model, batches(), [batches(), other]
+    )
     assert len(model.seen) == 5
 
 
 def test_two_callbacks_are_refused():
-    with pytest.raises(ValueError, match="one BatchTransfer. Found 2"):
+    with pytest.raises(ValueError, match=r"one BatchTransfer\. Found 2"):
         make_trainer(callbacks=[BatchTransfer(), BatchTransfer()]).test(Plain(), batches())
 
 
@@ -247,7 +260,9 @@ def fit_as_if_on_a_gpu():
             trainer.strategy.model.device_ids, trainer.strategy.model.device_type = [0], "meta"
 
     model = Plain()
-    data = DataLoader(range(4), collate_fn=lambda _: TaggedDict("tag", torch.ones(1), torch.ones(1)))
+    data = DataLoader(
+        range(4), collate_fn=lambda _: TaggedDict("tag", torch.ones(1), torch.ones(1))
+    )
     callbacks = [BatchTransfer(keep_on_host=["a"]), MovesAgain()]
     make_trainer(strategy="ddp", devices=2, callbacks=callbacks).fit(model, data)
     return model.seen[0]["a"].is_cpu, model.seen[0].tag

@@ -6,9 +6,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
-
-from .walk import visit
 
 Result = TypeVar("Result")
 
@@ -21,22 +18,19 @@ class SideStream:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def run(self, work: Callable[[], Result]) -> tuple[Result, Any]:
-        """The result of `work`, and the event to pass to `hand_over` before using it."""
+        """The result of `work`, and the event to wait for before using it.
+
+        Call it before queueing the step that `work` is to overlap.
+        """
         if self._stream is None:
             return work(), None
+        # The allocator hands this stream the memory of earlier batches, which queued steps may
+        # still have to read. Waiting for them, unlike `record_stream`, also covers tensors that
+        # the walk cannot see, and sources that are themselves being computed on the device.
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             return work(), self._stream.record_event()
 
-    def hand_over(self, tensors: Any, event: Any) -> None:
-        if event is None:
-            return
-        current = torch.cuda.current_stream(self._device)
-        current.wait_event(event)
-
-        def claim(tensor: Tensor) -> None:
-            # Otherwise the allocator gives a freed block straight back to the side stream, which
-            # overwrites it while kernels queued on this one still have to read it.
-            if tensor.is_cuda:
-                tensor.record_stream(current)
-
-        visit(tensors, claim)
+    def wait_for(self, event: Any) -> None:
+        if event is not None:
+            torch.cuda.current_stream(self._device).wait_event(event)

@@ -87,20 +87,29 @@ class Active:
 
 
 class ActiveTasks(Mapping[str, Active]):
-    """`Active` by task name. `current(number)` gives a survey that is up to date for that task."""
+    """`Active` by task name.
+
+    `current(number)` gives a survey that is up to date for that task. Without it the tasks are not
+    even asked for, since outside a Trainer that means building them again.
+    """
 
     def __init__(
-        self, tasks: TaskSet, current: Callable[[int], Survey | None], always: bool = False
+        self,
+        tasks: Callable[[], TaskSet],
+        current: Callable[[int], Survey | None] | None,
+        always: bool = False,
     ) -> None:
         self._tasks, self._current, self._always = tasks, current, always
 
     @torch.compiler.disable
     def __getitem__(self, name: str) -> Active:
-        number, column = self._tasks.find(name)
+        if self._current is None:
+            return Active()
+        number, column = self._tasks().find(name)
         return Active(self._current(number), number, column, self._always)
 
     def __iter__(self) -> Iterator[str]:
-        return (task.name for task in self._tasks.tasks)
+        return (task.name for task in self._tasks().tasks)
 
     def __len__(self) -> int:
-        return len(self._tasks.tasks)
+        return len(self._tasks().tasks)

@@ -24,8 +24,7 @@ class Item(_private.Prepared):
     loader: int
     survey: Survey | None = None
     window: Window | None = None
-    # The moved batch, everything that must be claimed from the side stream, and the event.
-    staged: tuple[Any, Any, Any] | None = None
+    staged: tuple[Any, Any] | None = None  # the moved batch, and the event that ends its copy
 
 
 @dataclass

@@ -92,9 +92,9 @@ class Pipeline:
     def move(self, batch: Any, device: torch.device) -> Any:
         """The transfer itself, which is also what a mixin's `transfer_batch_to_device` does."""
         if self.item is None or self.item.survey is None:
-            return self._send(batch, None, device)[0]
+            return self._send(batch, None, device)
         self.item.survey = self.item.survey.follow(batch)
-        return self._send(batch, self.item, device)[0]
+        return self._send(batch, self.item, device)
 
     def upcoming(self, current: Item, count: int) -> Iterator[Item]:
         """The batches after `current`, each taken through `on_before_batch_transfer` once."""
@@ -195,12 +195,12 @@ class Pipeline:
 
     def _deliver(self, item: Item, device: torch.device) -> Any:
         if item.staged is not None:
-            batch, tensors, event = item.staged
-            self._side_stream.hand_over(tensors, event)
+            batch, event = item.staged
+            self._side_stream.wait_for(event)
         elif not self.moves_batches:
             batch = self._through_users_transfer(item, device)
         else:
-            batch = self._send(item.batch, item, device)[0]
+            batch = self._send(item.batch, item, device)
         if AFTER in self._users_hooks and not self._is_users_strategy:
             batch = _private.call_batch_hook(self.module, AFTER, batch, item.loader)
         return batch
@@ -220,7 +220,7 @@ class Pipeline:
 
     def _send(
         self, batch: Any, item: Item | None, device: torch.device, ahead: bool = False
-    ) -> tuple[Any, Any]:
+    ) -> Any:
         survey = None if item is None else item.survey
         cargo = [] if survey is None or device.type == "cpu" else survey.cargo()
         if survey is not None and torch.is_inference_mode_enabled():
@@ -234,7 +234,7 @@ class Pipeline:
             shipped.moved = tensor
         if survey is not None:
             survey.arrive(moved)
-        return moved, arrived
+        return moved
 
     def _prefetch_after(self, current: Item) -> None:
         self._stage(current)
@@ -246,10 +246,9 @@ class Pipeline:
 
     def _stage(self, item: Item) -> None:
         if item.staged is None:
-            sent, event = self._side_stream.run(
+            item.staged = self._side_stream.run(
                 lambda: self._send(item.batch, item, self._device, True)
             )
-            item.staged = sent[0], sent, event
 
     @cached_property
     def _device(self) -> torch.device:

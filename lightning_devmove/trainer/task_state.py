@@ -57,7 +57,8 @@ class TaskState:
         self._offered = argument
 
     def active(self) -> ActiveTasks:
-        return ActiveTasks(self.tasks, self._current, self.runs_every_head)
+        current = None if self.survey is None else self._current
+        return ActiveTasks(lambda: self.tasks, current, self.runs_every_head)
 
     def gather(self, outputs: Any, batch: Any, log: bool) -> Gathered:
         if self.gather_in_step is not None:

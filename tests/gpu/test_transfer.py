@@ -167,8 +167,20 @@ def test_prefetch_has_no_race(slow, monkeypatch):
 
 @pytest.mark.parametrize(
     ("slow", "owner", "guard"),
-    [("copy", torch.cuda.Stream, "wait_event"), ("compute", torch.Tensor, "record_stream")],
+    [("copy", SideStream, "wait_for"), ("compute", torch.cuda.Stream, "wait_stream")],
 )
 def test_the_race_test_fails_without_each_guard(slow, owner, guard, monkeypatch):
     monkeypatch.setattr(owner, guard, lambda *_: None)
     assert not race(slow, monkeypatch)
+
+
+def test_prefetch_waits_for_a_loader_that_computes_on_the_device():
+    def computed(number):
+        values = torch.zeros(1 << 18, device="cuda")
+        torch.cuda._sleep(ABOUT_10_MS)
+        return {"large": values.add_(number), "pinned": values, "deep": [{"small": []}]}
+
+    model, callback = Racer(1), BatchTransfer(torch.bfloat16, prefetch=2)
+    trainer = make_trainer(accelerator="cuda", callbacks=[callback])
+    trainer.test(model, DataLoader(range(12), None, collate_fn=computed))
+    assert (torch.stack(model.seen).cpu() == torch.arange(12)[:, None]).all()

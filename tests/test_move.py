@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from lightning_devmove import move_to_cpu, move_to_cuda, move_to_device
 from lightning_devmove.batches import pack
+from lightning_devmove.batches.move import make_policy, send
 
 from .tensor_kinds import DTYPES, assert_packed_like_ordinary, awkward_tensors, dense, random_tensor
 
@@ -158,3 +159,10 @@ def test_packing_keeps_every_bit(specs):
     assert not packed
     assert_packed_like_ordinary(tensors, moved)
     torch.save(moved, io.BytesIO())
+
+
+def test_float64_bound_for_mps_is_refused_by_path():
+    batch = {"kept": torch.ones(1).double(), "inner": [torch.ones(1).double()]}
+    policy = make_policy(None, ["kept"], (), "error")
+    with pytest.raises(ValueError, match=r"'inner\.0' is float64, which MPS lacks"):
+        send(batch, torch.device("mps"), policy)  # it fails before it needs the device

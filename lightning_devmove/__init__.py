@@ -5,6 +5,7 @@ from .batches.move import move_to_cpu, move_to_cuda, move_to_device
 from .batches.walk import apply_to_sample
 from .data.collator import TaskCollator
 from .data.mixer import TaskMixer
+from .data.packed_collate import PackedCollate
 from .precision.guard import LossScaleGuard
 from .precision.master_weights import MasterWeightsPrecision
 from .predictions.results import Predictions, Results
@@ -33,6 +34,7 @@ __all__ = [
     "MasterWeightsPrecision",
     "MultiTaskMixin",
     "MulticlassTask",
+    "PackedCollate",
     "PredictionCollector",
     "Predictions",
     "RegressionTask",

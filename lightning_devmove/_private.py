@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 from torch.utils.data import DataLoader
+from torch.utils.data._utils import collate
 
 from .patches import Patches
 
@@ -81,7 +83,43 @@ def unstarted_copy(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any
     started = {"_iterator": None, "_initial_iter_for_state_dict": False, "next_iter_state": None}
     own = vars(clone)
     own.update({name: value for name, value in started.items() if name in own}, **attributes)
+    if isinstance(start := own.get("_get_iterator"), _WorkerStart):  # it would start the original
+        own["_get_iterator"] = _WorkerStart(clone, start.context)
     return clone
+
+
+class _WorkerStart:
+    """A loader's `_get_iterator`, run within `context(loader)`. It keeps no loader alive."""
+
+    def __init__(self, loader: DataLoader[Any], context: Callable[[Any], Any]) -> None:
+        self._loader, self.context = weakref.ref(loader), context
+
+    def __call__(self) -> Any:
+        loader: Any = self._loader()
+        with self.context(loader):
+            return type(loader)._get_iterator(loader)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WorkerStart, (self._loader(), self.context)
+
+
+def surround_worker_starts(loader: DataLoader[Any], context: Callable[[Any], Any]) -> bool:
+    """Have `loader` make its iterators within `context(loader)`. False if it is patched already."""
+    start = _WorkerStart(loader, context)
+    return vars(loader).setdefault("_get_iterator", start) is start
+
+
+def restore_worker_starts(loader: DataLoader[Any]) -> None:
+    del vars(loader)["_get_iterator"]
+
+
+def default_collate_functions() -> dict[Any, Any]:
+    """The table by type that `default_collate` documents as the way to change it."""
+    return collate.default_collate_fn_map
+
+
+def is_default_stack(function: Any) -> bool:
+    return function is collate.collate_tensor_fn
 
 
 # torchmetrics

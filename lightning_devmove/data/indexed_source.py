@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from .._private import unstarted_copy
 from .dealer import Dealer
+from .packed_collate import packing
 from .randomness import SeededIndices, seed_of, seeded
 from .source import END, Share, Source, Stint, loader_error
 
@@ -89,7 +90,8 @@ class IndexedSource(Source):
         self._feed.indices = indices
         self._copy.generator.manual_seed(seed)  # from which torch draws the workers' first seeds
         # Only a subclass can draw from other generators on starting.
-        with nullcontext() if type(self._copy) is DataLoader else seeded(seed_of(seed)):
+        seeding = nullcontext() if type(self._copy) is DataLoader else seeded(seed_of(seed))
+        with seeding, packing(self._copy):
             batches = iter(self._copy)
         for position in range(stint.start, stint.stop):
             if (batch := self._seeder.next(batches, seed + position, END)) is END:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from .packed_collate import packing
 from .randomness import BatchSeeder, seed_of, seeded
 
 END: Any = object()
@@ -105,7 +106,7 @@ class StreamSource(Source):
         is_restored = start > 0 and "loader" in stint.saved
         if is_restored:
             self.loader.load_state_dict(stint.saved["loader"])
-        with seeded(seed_of(seed), [self.loader, *samplers]):
+        with seeded(seed_of(seed), [self.loader, *samplers]), packing(self.loader):
             batches = iter(self.loader)
         self._seeder.look_next()  # a stream may draw at its start alone, to shuffle
         for position in range(start if is_restored else 0, stop):

@@ -20,6 +20,7 @@ from ..batches.policy import HOST, Policy
 from ..batches.streams import SideStream
 from ..batches.transfer import Transfer
 from ..batches.walk import walk
+from ..data.packed_collate import PackedLoaders
 from ..patches import Patches
 from .lookahead import Item, LookAhead
 from .namespaces import is_users
@@ -136,6 +137,14 @@ class Pipeline:
         patches.set(strategy, "batch_to_device", self._batch_to_device)
         patches.set(plugin, "convert_input", self._convert)
         patches.on_undo(self._give_back_batches)
+        packed, process = PackedLoaders(), strategy.process_dataloader
+
+        def process_dataloader(loader: Any) -> Any:
+            packed.add(loader)
+            return process(loader)
+
+        patches.set(strategy, "process_dataloader", process_dataloader)
+        patches.on_undo(packed.release)
         _private.wrap_redirection(strategy, patches, seal_arguments)
         _private.silence_hook_warning(
             trainer, patches, lambda name: not is_users(name, self.module)

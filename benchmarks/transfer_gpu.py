@@ -5,6 +5,9 @@ from functools import partial
 
 import lightning as L
 import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, Dataset
+from torchvision.models import get_model
 
 from lightning_devmove import BatchTransfer, apply_to_sample, move_to_device
 
@@ -13,6 +16,7 @@ from .timing import QUIET, compare, print_table, show_time, start
 from .transfer import against_peers
 
 CUDA = torch.device("cuda", 0)
+TIMED_STEPS = 20, 80
 timed = partial(compare, wait=torch.cuda.synchronize)
 
 
@@ -82,6 +86,58 @@ def overlap():
     print_table("A step whose copy and compute take equally long", header, rows)
 
 
+class Images(Dataset):
+    """Decoded and normalised images, as from a cache."""
+
+    def __init__(self, length):
+        self.images, self.length = torch.randn(64, 3, 224, 224), length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.images[index % 64], index % 1000
+
+
+class Classifier(L.LightningModule):
+    def __init__(self, name):
+        super().__init__()
+        self.net = get_model(name).to(memory_format=torch.channels_last)
+        self.times = []
+
+    def training_step(self, batch, index):
+        if index in TIMED_STEPS:
+            torch.cuda.current_stream().synchronize()
+            self.times.append(time.perf_counter())
+        return F.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01, 0.9)
+
+
+def image_step(name, callbacks, pin_memory):
+    first, last = TIMED_STEPS
+    # More batches than are timed, so that the workers stay busy throughout.
+    data = DataLoader(Images(128 * 2 * last), 128, num_workers=8, pin_memory=pin_memory)
+    model = Classifier(name)
+    options = {"accelerator": "cuda", "precision": "bf16-mixed", "max_steps": last + 1}
+    L.Trainer(**QUIET, **options, callbacks=callbacks()).fit(model, data)
+    return (model.times[1] - model.times[0]) / (last - first)
+
+
+def image_models():
+    rows = []
+    for name, pin_memory in (("resnet18", False), ("resnet18", True), ("resnet50", False)):
+        stock, ours = (
+            image_step(name, callbacks, pin_memory)
+            for callbacks in (list, lambda: [BatchTransfer()])
+        )
+        loader = "pin_memory=True" if pin_memory else "default"
+        rows.append([name, loader, show_time(stock), show_time(ours), f"{stock / ours:.2f}x"])
+    header = ["Model", "Loader", "Stock Lightning", "BatchTransfer()", "Speed-up"]
+    print_table("A training step on 128 images, from 8 workers", header, rows)
+
+
 if __name__ == "__main__":
     start("cuda")
     batches = make_batches()
@@ -90,3 +146,4 @@ if __name__ == "__main__":
     against_peers("The same, from pinned memory", moving, pinned, torch.cuda.synchronize)
     large_tensors()
     overlap()
+    image_models()

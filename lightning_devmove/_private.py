@@ -25,9 +25,11 @@ from .patches import Patches
 # torch
 
 
-def clone_all(byte_tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Copies with storage of their own, made by one kernel on CUDA."""
-    return torch._foreach_add(list(byte_tensors), 0)
+def clone_all(tensors: list[Tensor]) -> list[Tensor]:
+    """Copies with storage of their own. On CUDA, one kernel fills all those of one dtype."""
+    clones = list(map(torch.empty_like, tensors))
+    torch._foreach_copy_(clones, tensors)
+    return clones
 
 
 def version_of(tensor: Tensor) -> object:

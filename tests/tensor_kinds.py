@@ -42,9 +42,9 @@ def dense(tensor):
 def assert_packed_like_ordinary(sources, moved):
     for source, tensor in zip(sources, moved, strict=True):
         assert tensor.dtype is source.dtype and torch.equal(tensor.cpu(), source)
-        assert tensor.data_ptr() % 16 == 0
-        assert tensor.untyped_storage().nbytes() <= max(64 * 1024, tensor.nbytes + 15)
+        assert tensor.data_ptr() % 16 == 0 and not tensor._is_view()
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
     versions = [tensor._version for tensor in moved[1:]]
-    moved[0].zero_()
+    moved[0].resize_(5000).zero_()
     assert [tensor._version for tensor in moved[1:]] == versions
     assert all(torch.equal(a.cpu(), b) for a, b in zip(moved[1:], sources[1:]))

@@ -151,14 +151,20 @@ shapes = st.lists(st.sampled_from([1, 2, 3, 17, 40]), max_size=3)
 )
 def test_packing_keeps_every_bit(specs):
     tensors = [random_tensor(dtype, shape) for dtype, shape, copies in specs for _ in range(copies)]
-    tensors = [tensor.t() if tensor.ndim == 2 else tensor for tensor in tensors]
     tensors = [tensor for tensor in tensors if tensor.nbytes <= pack.SMALL_BYTES]
-    tensors += torch.ones(1), torch.rand(2, dtype=torch.complex64).conj()
+    tensors += [torch.rand(2, dtype=torch.complex64).conj() for _ in range(pack.FEWEST_PACKED)]
     packed = pack.send_packed(tensors, torch.device("cpu"))
     moved = [packed.pop(id(tensor)) for tensor in tensors]
     assert not packed
     assert_packed_like_ordinary(tensors, moved)
     torch.save(moved, io.BytesIO())
+
+
+def test_only_enough_small_and_contiguous_tensors_are_packed():
+    enough, cpu = [torch.ones(2) for _ in range(pack.FEWEST_PACKED)], torch.device("cpu")
+    others = [torch.ones(2, 3).t(), torch.ones(pack.SMALL_BYTES), torch.ones(0)]
+    assert pack.send_packed(others + enough, cpu).keys() == set(map(id, enough))
+    assert pack.send_packed(others + enough[1:], cpu) == {}
 
 
 def test_float64_bound_for_mps_is_refused_by_path():

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from contextlib import nullcontext
 
 import lightning as L
 import pytest
@@ -41,6 +42,23 @@ def test_clones_have_storage_of_their_own():
     pieces = torch.arange(256, dtype=torch.uint8).split(128)
     for piece, clone in zip(pieces, _private.clone_all(pieces)):
         assert torch.equal(piece, clone) and clone.untyped_storage().nbytes() == 128
+
+
+def test_a_loader_makes_every_iterator_within_the_context():
+    for kind in (torch.utils.data.DataLoader, StatefulDataLoader):
+        data, entered = kind(range(2)), []
+        assert _private.surround_worker_starts(data, lambda d, e=entered: nullcontext(e.append(d)))
+        clone = _private.unstarted_copy(data, batch_sampler=[[1]])
+        assert (list(data), list(clone), entered) == ([0, 1], [1], [data, clone])
+        _private.restore_worker_starts(data)
+        assert (list(data), len(entered)) == ([0, 1], 2)
+
+
+def test_default_collate_stacks_tensors_by_its_table(monkeypatch):
+    table = _private.default_collate_functions()
+    assert _private.is_default_stack(table[torch.Tensor])
+    monkeypatch.setitem(table, torch.Tensor, lambda rows, **_: "ours")
+    assert torch.utils.data.default_collate([torch.ones(1)]) == "ours"
 
 
 def test_versions_show_edits_even_in_inference_mode():

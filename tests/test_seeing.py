@@ -92,11 +92,11 @@ def copies_seen():
     for callbacks in ([], [BatchTransfer()]):
         monitor, steps = TransferMonitor(summary=False), Steps()
         trainer = make_trainer(callbacks=[*callbacks, monitor, steps], **sim.trainer_options())
-        trainer.fit(Plain(), loader(make_rows(12), 4))
+        trainer.fit(Plain(), loader([{number: torch.ones(2) for number in range(24)}] * 12, 4))
         events = steps.events[-1]
         found.append((monitor.totals["copies"] / 3, events["copies"], events["syncs"]))
     return found
 
 
 def test_the_monitor_counts_the_devices_own_copies_and_adds_no_sync():
-    assert run(copies_seen) == [(8, 8, 0), (1, 1, 0)]
+    assert run(copies_seen) == [(24, 24, 0), (1, 1, 0)]

@@ -44,7 +44,8 @@ class Steps(L.Callback):
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
         self.events.append(sim.events.copy())
-        self.ids.append(batch["id"].tolist() if batch["id"].is_cpu else None)
+        if "id" in batch and batch["id"].is_cpu:
+            self.ids.append(batch["id"].tolist())
         self.weights = weights_of(module)
         sim.events.clear()
 
@@ -69,12 +70,15 @@ def move_every_dtype():
     }
     moved = move_to_device(batch, "sim", dtype=torch.half)
     assert (sim.events["copies"], sim.events["syncs"]) == (2, 0)
+    sim.events.clear()
+    few = move_to_device({"names": ["a", "b", torch.ones(2), "c"], "few": tensors[:18]}, "sim")
+    assert sim.events["copies"] == 19 and not few["names"][2].is_cpu
     expected = [t.half() if t.dtype is torch.float32 else t for t in tensors]
     torch.testing.assert_close([t.cpu() for t in moved["small"]], expected, rtol=0, atol=0)
     assert torch.equal(move_to_cpu(moved)["large"], batch["large"].half().float())
 
 
-def test_small_tensors_share_one_copy_and_the_overflow_check_needs_no_sync():
+def test_many_small_tensors_share_one_copy_and_the_overflow_check_needs_no_sync():
     run(move_every_dtype)
 
 
@@ -89,8 +93,8 @@ def train(accumulation, prefetch):
 
 
 @pytest.mark.parametrize("accumulation", [1, 3])
-def test_training_takes_one_copy_and_no_sync_a_step_and_gives_the_cpus_weights(accumulation):
-    assert run(train, accumulation, 0)[1:] == [(1, 0)] * 11
+def test_training_takes_no_sync_and_gives_the_cpus_weights(accumulation):
+    assert [syncs for _, syncs in run(train, accumulation, 0)[1:]] == [0] * 11
 
 
 @pytest.mark.parametrize("accumulation", [1, 3])
@@ -98,6 +102,18 @@ def test_prefetch_copies_ahead_and_changes_no_result(accumulation):
     events = run(train, accumulation, 2)
     assert not any(syncs for _, syncs in events[1:])
     assert events[-1][0] == 0  # the last batch was already there
+
+
+def copies_for_the_last_batch(workers, prefetch):
+    data, callback = loader(make_rows(12), 4, num_workers=workers), BatchTransfer(prefetch=prefetch)
+    return fit(Net(), data, callback)[0].events[-1]["copies"]
+
+
+@pytest.mark.parametrize(
+    ("workers", "prefetch", "was_ahead"), [(1, None, True), (0, None, False), (1, 0, False)]
+)
+def test_prefetch_is_the_default_only_with_workers(workers, prefetch, was_ahead):
+    assert (run(copies_for_the_last_batch, workers, prefetch) < 8) == was_ahead
 
 
 def evaluate(prefetch):
@@ -198,7 +214,7 @@ def train_on_bulky_labels():
 
 
 def test_bulky_labels_are_masked_on_the_device():
-    assert run(train_on_bulky_labels) == (1, 0)
+    assert run(train_on_bulky_labels) == (6, 0)
 
 
 def train_alike_heads():
@@ -219,7 +235,7 @@ def train_alike_heads():
 
 
 def test_alike_heads_are_computed_together_on_the_device():
-    assert run(train_alike_heads) == (1, 0)
+    assert run(train_alike_heads) == (7, 0)
 
 
 def operations_by_width():

@@ -16,10 +16,16 @@ def resolve_device(device: Device) -> torch.device:
     if device == CPU:
         return CPU
     found = _existing(device)
-    if found is not CPU and found.index is None and found.type != "meta":
+    if found is not CPU and found.index is None and kind_of(found) != "meta":
         current = getattr(getattr(torch, found.type, None), "current_device", None)
         return torch.device(found.type, current() if current else 0)
     return found
+
+
+@functools.lru_cache(maxsize=64)
+def kind_of(device: torch.device) -> str:
+    """`device.type`, which torch formats anew each time."""
+    return device.type
 
 
 @functools.lru_cache(maxsize=64, typed=True)

@@ -6,22 +6,19 @@ in their first dimension are joined by one `cat` on the host, and parted by one 
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _private
 
+# Packing has a fixed cost, which fewer tensors than this do not earn back.
+FEWEST_PACKED = 20
 SMALL_BYTES = 256 * 1024
 # Below this size, copying a pinned tensor on the host is cheaper than submitting its own copy.
 TINY_BYTES = 32 * 1024
-# The most device memory that keeping a smaller tensor can hold on to.
-BLOCK_BYTES = 64 * 1024
-ALIGNMENT = 16
-_MOST_FILLER_BYTES = 256
 
 _PLAIN_DTYPES = frozenset(
     {
@@ -30,91 +27,74 @@ _PLAIN_DTYPES = frozenset(
         *(torch.complex64, torch.complex128),
     }
 )
+_WIDEST_ITEM_BYTES = 16
 
 
-@dataclass(slots=True)
-class _Run:
-    """Tensors laid end to end along their first dimension, with filler rows for alignment."""
+class _Run(NamedTuple):
+    """Tensors of one dtype, laid end to end along their first dimension."""
 
-    row_shape: tuple[int, ...]
-    row_bytes: int
-    parts: list[Tensor] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
-    fillers: list[Tensor] = field(default_factory=list)
-    offset: int = 0
+    tensors: list[Tensor]
+    lengths: list[int] | None  # None for scalars
+    shape: tuple[int, ...]
+    offset: int  # in entries
+
+    def view_in(self, buffer: Tensor) -> Tensor:
+        strides = [1]
+        for size in self.shape[:0:-1]:
+            strides.insert(0, strides[0] * size)
+        return buffer.as_strided(self.shape, strides, self.offset)
 
 
 def send_packed(tensors: Sequence[Tensor], device: torch.device) -> dict[int, Tensor]:
-    """Copy those tensors that can be packed. Returns the copies by source's id.
+    """Copy the tensors that can be packed, if there are enough. Returns the copies by source's id.
 
-    The bytes land in one buffer, which one kernel then cuts into blocks of a single dtype. Views
-    of the buffer itself would keep all of it alive, and `torch.save` refuses storage that is
-    viewed as several dtypes.
+    The bytes land in one buffer, from which one kernel for each dtype fills tensors that have
+    storage of their own. Views of the buffer would keep all of it alive, and `resize_` on one
+    would run into its neighbours.
     """
-    alike: dict[torch.dtype, dict[tuple[int, ...], list[tuple[int, list[Tensor]]]]] = {}
-    scalars: dict[int, Tensor] = {}
-    count = 0
-    for (dtype, shape), members in _packable(tensors).items():
-        if not shape:
-            rows = [scalar.unsqueeze(0) for scalar in members]
-            scalars.update(zip(map(id, rows), members))
-            members, shape = rows, (1,)
-        alike.setdefault(dtype, {}).setdefault(tuple(shape)[1:], []).append((shape[0], members))
-        count += len(members)
-    if count < 2:
+    groups = _packable(tensors)
+    if sum(map(len, groups.values())) < FEWEST_PACKED:
         return {}
-
-    blocks: list[tuple[torch.dtype, list[_Run]]] = []
-    sizes: list[int] = []
-    for dtype, by_row_shape in alike.items():
-        room = 0
-        for row_shape, groups in by_row_shape.items():
-            for run in _runs(row_shape, dtype.itemsize, groups):
-                size = -(-sum(run.lengths) * run.row_bytes // ALIGNMENT) * ALIGNMENT
-                if size > room:
-                    blocks.append((dtype, []))
-                    sizes.append(0)
-                run.offset = sizes[-1]
-                blocks[-1][1].append(run)
-                sizes[-1] += size
-                room = BLOCK_BYTES - sizes[-1]
+    runs_by_dtype, size = _lay_out(groups)
 
     # A new buffer each time: the pinned allocator reuses one only once its copy has finished.
     is_cuda = device.type == "cuda"
-    staging = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=is_cuda)
-    start = 0
-    for (dtype, runs), size in zip(blocks, sizes):
+    staging = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_cuda)
+    for dtype, runs in runs_by_dtype.items():
         typed = staging.view(dtype)
         for run in runs:
-            torch.cat(run.parts, out=_view(typed, run, start))
-        start += size
+            join = torch.stack if run.lengths is None else torch.cat
+            join(run.tensors, out=run.view_in(typed))
+    arrived = staging.to(device, non_blocking=is_cuda)
 
-    buffer = staging.to(device, non_blocking=is_cuda)
-    pieces = [buffer] if len(sizes) == 1 else _private.clone_all(buffer.split_with_sizes(sizes))
     moved: dict[int, Tensor] = {}
-    for (dtype, runs), piece in zip(blocks, pieces):
-        typed = piece.view(dtype)
+    for dtype, runs in runs_by_dtype.items():
+        typed = arrived.view(dtype)
+        sources: list[Tensor] = []
+        parts: list[Tensor] = []
         for run in runs:
-            # The "unsafe" split gives each part its own version counter, so that changing one in
-            # place does not make autograd distrust the others. They do not overlap, so it is safe.
-            parts = _view(typed, run, 0).unsafe_split_with_sizes(run.lengths)
-            moved.update(zip(map(id, run.parts), parts))
-            for filler in run.fillers:  # about to be freed, and their ids reused
-                del moved[id(filler)]
-    for row, scalar in scalars.items():
-        moved[id(scalar)] = moved.pop(row).squeeze_(0)
+            whole = run.view_in(typed)
+            sources += run.tensors
+            # "Unsafe" only spares autograd's book-keeping, and these parts are never written to.
+            parts += (
+                whole.unbind()
+                if run.lengths is None
+                else whole.unsafe_split_with_sizes(run.lengths)
+            )
+        moved.update(zip(map(id, sources), _private.clone_all(parts)))
     return moved
 
 
-def _packable(tensors: Sequence[Tensor]) -> dict[tuple[torch.dtype, tuple[int, ...]], list[Tensor]]:
+def _packable(tensors: Sequence[Tensor]) -> dict[tuple[torch.dtype, torch.Size], list[Tensor]]:
     """The small, dense host tensors outside autograd, by dtype and shape."""
-    groups: dict[tuple[torch.dtype, tuple[int, ...]], list[Tensor]] = {}
+    groups: dict[tuple[torch.dtype, torch.Size], list[Tensor]] = {}
     for tensor in tensors:
         if (
             type(tensor) is Tensor
             and tensor.is_cpu
             and tensor.layout is torch.strided
             and not (tensor.requires_grad or tensor.is_nested)
+            and tensor.is_contiguous()  # any other must keep its strides
         ):
             groups.setdefault((tensor.dtype, tensor.shape), []).append(tensor)
     for (dtype, shape), members in list(groups.items()):
@@ -123,50 +103,30 @@ def _packable(tensors: Sequence[Tensor]) -> dict[tuple[torch.dtype, tuple[int, .
             members.clear()
         if size > TINY_BYTES:
             members[:] = [tensor for tensor in members if not tensor.is_pinned()]
-        if len(shape) >= 4:  # channels_last must keep its strides
-            members[:] = [tensor for tensor in members if tensor.is_contiguous()]
         if not members:
             del groups[dtype, shape]
     return groups
 
 
-def _runs(
-    row_shape: tuple[int, ...], itemsize: int, groups: list[tuple[int, list[Tensor]]]
-) -> Iterator[_Run]:
-    """Split groups of equally long tensors into runs that each fit a block."""
-    row_bytes = math.prod(row_shape) * itemsize
-    aligned_rows = ALIGNMENT // math.gcd(ALIGNMENT, row_bytes)
-    run, room = _Run(row_shape, row_bytes), BLOCK_BYTES
-    for length, members in groups:
-        spare = -length % aligned_rows
-        pitch = (length + spare) * row_bytes
-        stands_alone = spare * row_bytes > _MOST_FILLER_BYTES or pitch > BLOCK_BYTES
-        start = 0
-        while start < len(members):
-            if stands_alone:
-                yield _Run(row_shape, row_bytes, [members[start]], [length])
-                start += 1
-                continue
-            if pitch > room:
-                yield run
-                run, room = _Run(row_shape, row_bytes), BLOCK_BYTES
-            taken = members[start : start + room // pitch]
-            start, room = start + len(taken), room - len(taken) * pitch
-            if spare:
-                filler = torch.zeros(spare, *row_shape, dtype=taken[0].dtype, device="cpu")
-                run.fillers.append(filler)
-                run.parts += [part for tensor in taken for part in (tensor, filler)]
-                run.lengths += [length, spare] * len(taken)
-            else:
-                run.parts += taken
-                run.lengths += [length] * len(taken)
-    if run.parts:
-        yield run
-
-
-def _view(typed: Tensor, run: _Run, start: int) -> Tensor:
-    strides = [1]
-    for size in reversed(run.row_shape):
-        strides.insert(0, strides[0] * size)
-    shape = sum(run.lengths), *run.row_shape
-    return typed.as_strided(shape, strides, (start + run.offset) // typed.itemsize)
+def _lay_out(
+    groups: dict[tuple[torch.dtype, torch.Size], list[Tensor]],
+) -> tuple[dict[torch.dtype, list[_Run]], int]:
+    """Each dtype's runs, and the bytes of the buffer that holds them all."""
+    joined: dict[tuple[torch.dtype, tuple[int, ...] | None], tuple[list[Tensor], list[int]]] = {}
+    for (dtype, shape), members in groups.items():
+        row_shape = tuple(shape)[1:] if shape else None
+        tensors, lengths = joined.setdefault((dtype, row_shape), ([], []))
+        tensors += members
+        lengths += [shape[0] if shape else 1] * len(members)
+    runs: dict[torch.dtype, list[_Run]] = {}
+    size = 0
+    for (dtype, row_shape), (tensors, lengths) in joined.items():
+        rows, offset = sum(lengths), size // dtype.itemsize
+        if row_shape is None:
+            run = _Run(tensors, None, (rows,), offset)
+        else:
+            run = _Run(tensors, lengths, (rows, *row_shape), offset)
+        runs.setdefault(dtype, []).append(run)
+        size += tensors[0].nbytes // lengths[0] * rows
+        size += -size % _WIDEST_ITEM_BYTES
+    return runs, size

@@ -4,22 +4,29 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .containers import Container
+from .devices import kind_of
 from .overflow import LARGEST, overflowing_value, saturate
-from .pack import SMALL_BYTES, TINY_BYTES, send_packed
+from .pack import FEWEST_PACKED, SMALL_BYTES, TINY_BYTES, send_packed
 from .paths import Parts, Place, Trail, show
+from .pinning import send_pinned, should_pin
 from .policy import HOST, Policy
-from .walk import Visited, enter, tensors_in, visit, walk
+from .walk import Visited, enter, skim, tensors_in, walk
 
 # The moved batch, the moved extras, and the number of copies from the host that we made.
 Sent = tuple[Any, Sequence[Tensor], int]
 
 _NOWHERE = Place.root(())
+# A deferred copy to one of these could be read before it has landed.
+_BLOCKING = ("cpu", "mps")
+_NOTHING_TO_COPY = ("cpu", "meta")
+_ONLY_TENSORS = frozenset({Tensor})
 _OVERFLOW = (
     f"would overflow: float16 holds magnitudes up to {LARGEST:g}. Found {{:g}}. Rescale it, list "
     "it in keep_dtype, use bfloat16, or pass on_overflow='clamp'."
@@ -33,14 +40,17 @@ class _Refused(Exception):
 class Transfer:
     """One batch on its way to `device`. Without a device, it is only cast.
 
-    `ahead` is for copies on a side stream: large tensors are pinned first, since a copy from
-    pageable memory makes the host wait.
+    A few small tensors are copied one by one, many are packed into one copy, and a large one in
+    pageable memory is pinned first where that is quicker.
+
+    Args:
+        ahead: Whether the copies are on a side stream, where the host must not wait for them.
     """
 
     __slots__ = ("ahead", "casts", "copies", "device", "found", "kind", "moved", "policy")
 
     def __init__(self, device: torch.device | None, policy: Policy, ahead: bool = False) -> None:
-        self.device, self.kind = device, None if device is None else device.type
+        self.device, self.kind = device, None if device is None else kind_of(device)
         self.policy, self.ahead, self.copies = policy, ahead, 0
         # Results by the id of their source. `found` holds the sources, so no id can be reused.
         self.casts: dict[tuple[int, torch.dtype, bool], Tensor] = {}
@@ -49,48 +59,44 @@ class Transfer:
 
     def run(self, batch: Any, extras: Sequence[Tensor] = ()) -> Sent:
         """`extras` are host tensors that ride in the same copy."""
-        root = self.policy.root if self.policy.goes_by_path else None
+        policy, kind = self.policy, self.kind
+        root = policy.root if policy.goes_by_path else None
         try:
-            if self.device is None:
+            if kind is None:
                 return walk(batch, self._cast, root), extras, 0
-            is_plain = root is None and not self.policy.casts and self.kind != "mps"
-            if self.kind != "cpu":
-                self._pack(batch, root, extras, is_plain)
+            is_plain = root is None and not policy.casts and kind != "mps"
+            if kind not in _NOTHING_TO_COPY and not _is_a_few_tensors(batch):
+                self._pack(batch, root, is_plain)
             if is_plain:
-                moved = walk(batch, self._move, None, self._send_mover, dict(self.moved))
+                moved = walk(batch, self._move, None, self._send_mover, self.moved.copy())
             else:
                 moved = walk(batch, self._send, root, self._send_mover)
-            return moved, [self._move(tensor) for tensor in extras], self.copies
+            return moved, extras and [self._move(tensor) for tensor in extras], self.copies
         except _Refused as refusal:
             culprit, tags, reason = refusal.args
             trails = (trail for tensor, trail in tensors_in(batch, root) if tensor is culprit)
             parts = next((trail.parts for trail in trails if trail.tags == tags), ())
             raise ValueError(f"The tensor at {show(parts)} {reason}") from None
 
-    def _pack(
-        self, batch: Any, root: Place | None, extras: Sequence[Tensor], is_plain: bool
-    ) -> None:
+    def _pack(self, batch: Any, root: Place | None, is_plain: bool) -> None:
+        """Copy the small tensors together, if there are enough. Any left over go one by one."""
         assert self.device is not None
-        ready = list(extras)
+        ready: list[Tensor] = []
+        collect: Callable[..., None] = ready.append if is_plain else partial(self._ready, ready)
+        skim(batch, collect, root, partial(_enter_mapping, collect))
+        if len(ready) >= FEWEST_PACKED:
+            self.found += ready
+            self.moved = send_packed(ready, self.device)
+            self.copies += bool(self.moved)
 
-        def note(tensor: Tensor, place: Place = _NOWHERE) -> None:
-            if HOST not in place.tags and tensor.is_cpu:
-                dtype = self._dtype_for(tensor, place, moves=True)
-                if dtype is tensor.dtype:
-                    ready.append(tensor)
-                elif self._casts_on_host(tensor, dtype):
-                    ready.append(self._cast_to(tensor, dtype, place))
-
-        def enter_mapping(node: Any, container: Container, place: Any, depth: int) -> Any:
-            if container.is_mapping:
-                enter(node, container, collect, place, enter_mapping, Visited(), depth)
-            return node
-
-        collect: Callable[..., None] = ready.append if is_plain else note
-        visit(batch, collect, root, enter_mapping)
-        self.found += ready
-        self.moved = send_packed(ready, self.device)
-        self.copies += bool(self.moved)
+    def _ready(self, ready: list[Tensor], tensor: Tensor, place: Place = _NOWHERE) -> None:
+        """Add to `ready` the host tensor that is to be copied for `tensor`, if there is one."""
+        if HOST not in place.tags and tensor.is_cpu:
+            dtype = self._dtype_for(tensor, place, moves=True)
+            if dtype is tensor.dtype:
+                ready.append(tensor)
+            elif self._casts_on_host(tensor, dtype):
+                ready.append(self._cast_to(tensor, dtype, place))
 
     def _send(self, tensor: Tensor, place: Place = _NOWHERE) -> Tensor:
         if HOST in place.tags or (self.kind == "cpu" and tensor.is_cpu):
@@ -106,7 +112,7 @@ class Transfer:
         moved = self.moved.get(id(tensor))
         if moved is None:
             self.found.append(tensor)
-            moved = self.moved[id(tensor)] = self._copy(tensor, tensor.dtype)
+            moved = self.moved[id(tensor)] = self._copy(tensor)
         return moved
 
     def _cast(self, tensor: Tensor, place: Place = _NOWHERE) -> Tensor:
@@ -139,15 +145,14 @@ class Transfer:
             return False
         return dtype.itemsize < tensor.itemsize or tensor.numel() * dtype.itemsize <= SMALL_BYTES
 
-    def _copy(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        self.copies += tensor.is_cpu and self.kind != "cpu"
-        if self.ahead and self.kind == "cuda" and _is_large_and_pageable(tensor):
-            tensor = tensor.pin_memory()
-        return tensor.to(self.device, dtype, self._may_defer())
-
-    def _may_defer(self) -> bool:
-        """A deferred copy to the CPU or to MPS could be read before it has landed."""
-        return self.kind not in ("cpu", "mps")
+    def _copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        kind = self.kind
+        if tensor.is_cpu and kind != "cpu":
+            self.copies += 1
+            if kind == "cuda" and dtype is None and should_pin(tensor, self.ahead):
+                assert self.device is not None
+                return send_pinned(tensor, self.device)
+        return tensor.to(self.device, dtype, kind not in _BLOCKING)
 
     def _dtype_for(self, tensor: Tensor, place: Place, moves: bool) -> torch.dtype:
         dtype = tensor.dtype
@@ -175,7 +180,7 @@ class Transfer:
                     kept.setdefault(trail.parts, deque()).append(tensor)
         if place is not None and HOST in place.tags:
             return twin
-        moved = container.call_to(twin, self.device, self._may_defer())
+        moved = container.call_to(twin, self.device, self.kind not in _BLOCKING)
         moved = twin if moved is None else moved
 
         def put_back(tensor: Tensor, trail: Trail) -> Tensor:
@@ -188,6 +193,16 @@ def _cast_where_it_is(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype=dtype)
 
 
-def _is_large_and_pageable(tensor: Tensor) -> bool:
-    is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and tensor.nbytes > SMALL_BYTES and not tensor.is_pinned()
+def _is_a_few_tensors(batch: Any) -> bool:
+    """Whether it is plain at a glance that there is nothing to pack, as in an (x, y) pair."""
+    kind = type(batch)
+    if (kind is list or kind is tuple or kind is dict) and len(batch) < FEWEST_PACKED:
+        return _ONLY_TENSORS.issuperset(map(type, batch.values() if kind is dict else batch))
+    return False
+
+
+def _enter_mapping(collect: Any, node: Any, container: Container, place: Any, depth: int) -> Any:
+    """Of the objects that have `.to`, only a mapping's tensors are ours to pack."""
+    if container.is_mapping:
+        enter(node, container, collect, place, partial(_enter_mapping, collect), Visited(), depth)
+    return node

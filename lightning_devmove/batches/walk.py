@@ -32,6 +32,8 @@ class NotOnHost(Exception):
 class Visited(dict[Any, Any]):
     """What a walk has seen, if it only looks and rebuilds nothing."""
 
+    skims = False
+
 
 class _TooDeep(Exception):
     def __init__(self) -> None:
@@ -74,6 +76,17 @@ def visit(batch: Any, fn: Any, place: Any = None, on_mover: OnMover | None = Non
     """`walk` for the sake of the calls alone."""
     try:
         _plain([batch], fn, None if place is None else [place], on_mover, Visited(), 0)
+    except _TooDeep:
+        raise _explain_depth(batch) from None
+
+
+def skim(batch: Any, fn: Any, place: Any = None, on_mover: OnMover | None = None) -> None:
+    """A quicker `visit`, which may miss a tensor amid a list of strings or numbers."""
+    done, kind = Visited(), type(batch)
+    done.skims = True
+    step = _plain if kind is dict or kind is tuple or kind is list else _other
+    try:
+        step(batch, fn, place, on_mover, done, 1)
     except _TooDeep:
         raise _explain_depth(batch) from None
 
@@ -153,7 +166,9 @@ def _plain(
                     new = done[identity]
                 else:
                     new = done[identity] = fn(value)
-            elif kind in _ATOMS or (kind in _ROWS and len(value) >= _SCAN_FROM and _inert(value)):
+            elif kind in _ATOMS or (
+                kind in _ROWS and len(value) >= _SCAN_FROM and _inert(value, done)
+            ):
                 continue
             else:
                 below = None if place is None else place[key]
@@ -198,8 +213,10 @@ def _other(
     return enter(node, container, fn, place, on_mover, done, depth)
 
 
-def _inert(rows: Any) -> bool:
+def _inert(rows: Any, done: dict[Any, Any]) -> bool:
     """Whether a list is plainly free of tensors, found without a Python step for each item."""
+    if type(done) is Visited and done.skims:
+        return _leads_to_atom(rows, 0) and _leads_to_atom(rows, -1)
     if type(rows[0]) not in _ROWS:
         return _ATOMS.issuperset(map(type, rows))
     if not _ROWS.issuperset(map(type, rows)):
@@ -209,6 +226,13 @@ def _inert(rows: Any) -> bool:
     return _ROWS.issuperset(map(type, chain.from_iterable(rows))) and _ATOMS.issuperset(
         map(type, chain.from_iterable(chain.from_iterable(rows)))
     )
+
+
+def _leads_to_atom(rows: Any, end: int) -> bool:
+    for _ in range(3):  # as deep as a full scan goes
+        if type(rows) in _ROWS and rows:
+            rows = rows[end]
+    return type(rows) in _ATOMS
 
 
 def _explain_depth(batch: Any) -> ValueError:

@@ -54,7 +54,7 @@ class TaskMixer:
         rank: int | None = None,
     ) -> None:
         check_loaders(loaders)
-        self._loaders = dict(loaders)
+        self.loaders = dict(loaders)
         names = list(loaders)
         self._schedule = Schedule.checked(
             names, schedule, refill, weights, temperature, max_batches, batches_per_epoch
@@ -91,7 +91,7 @@ class TaskMixer:
 
     @property
     def loader_names(self) -> list[str]:
-        return list(self._loaders)
+        return list(self.loaders)
 
     def loader_name(self, batch_index: int) -> str:
         """The loader of that batch of the current epoch."""
@@ -133,13 +133,13 @@ class TaskMixer:
         return {**vars(self), "_lineup": None, "_running": None}
 
     def __repr__(self) -> str:
-        return f"TaskMixer({list(self._loaders)}, schedule={self._schedule.kind!r})"
+        return f"TaskMixer({list(self.loaders)}, schedule={self._schedule.kind!r})"
 
     def _current_lineup(self) -> Lineup:
         """Made late, since a mixer is often built before the process group is."""
         share = own_share(*self._given_share)
         if self._lineup is None or self._lineup.share != share:
-            self._lineup = Lineup(self._loaders, self._schedule, self._seed, self._sharded, share)
+            self._lineup = Lineup(self.loaders, self._schedule, self._seed, self._sharded, share)
         return self._lineup
 
     def _epoch(self) -> Epoch:

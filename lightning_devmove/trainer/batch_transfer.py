@@ -23,7 +23,8 @@ class BatchTransfer(Callback):
         keep_on_host: Paths that are not moved.
         keep_dtype: Paths that are never narrowed. Name the labels here.
         on_overflow: What to do with a finite value that float16 cannot hold.
-        prefetch: How many batches to copy ahead, on a side stream.
+        prefetch: How many batches to copy ahead, on a side stream. By default, one where the
+            loaders have workers, and otherwise none.
     """
 
     def __init__(
@@ -32,9 +33,9 @@ class BatchTransfer(Callback):
         keep_on_host: PathList = (),
         keep_dtype: PathList = (),
         on_overflow: OnOverflow = "error",
-        prefetch: int = 0,
+        prefetch: int | None = None,
     ) -> None:
-        if not isinstance(prefetch, int) or prefetch < 0:
+        if prefetch is not None and (not isinstance(prefetch, int) or prefetch < 0):
             raise ValueError(f"prefetch must be a whole number from 0 up. Found {prefetch!r}.")
         policy = make_policy(dtype, keep_on_host, keep_dtype, on_overflow)
         self._settings = Settings(policy, prefetch)

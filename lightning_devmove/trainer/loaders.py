@@ -8,6 +8,7 @@ from typing import Any
 from .. import _private
 from ..batches.paths import Parts
 from ..data.mixer import TaskMixer
+from ..data.packed_collate import has_workers
 from ..data.repeats import drop_repeat
 from ..patches import Patches
 from .lookahead import Item
@@ -57,6 +58,13 @@ class Loaders:
             return False
         index = index % len(loader) if cycles else index
         return loader.is_repeat(index) if is_mixer else index == len(loader) - 1
+
+
+def runs_ahead(loader: Any) -> bool:
+    """Whether workers make all its batches, so that asking for one early changes nothing."""
+    if isinstance(loader, TaskMixer):
+        return all(map(has_workers, loader.loaders.values()))
+    return has_workers(loader)
 
 
 def loader_names(trainer: Any) -> list[str]:

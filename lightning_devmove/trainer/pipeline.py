@@ -22,6 +22,7 @@ from ..batches.transfer import Transfer
 from ..batches.walk import walk
 from ..data.packed_collate import PackedLoaders
 from ..patches import Patches
+from .loaders import runs_ahead
 from .lookahead import Item, LookAhead
 from .namespaces import is_users
 from .path_watch import PathWatch
@@ -43,7 +44,7 @@ class Settings:
     """What a callback or a mixin asks of the pipeline."""
 
     policy: Policy = field(default_factory=Policy)
-    prefetch: int = 0
+    prefetch: int | None = None
     settled_paths: set[Parts] = field(default_factory=set)
 
 
@@ -179,8 +180,8 @@ class Pipeline:
         self.paths.look_at(item)
         if self.tasks is not None:
             self.tasks.begin(item)
-        if self._prefetch:
-            self._prefetch_after(item)
+        if count := self.prefetch_count():
+            self._prefetch_after(item, count)
         batch = self._deliver(item, device)
         if self.tasks is not None:
             self.tasks.arrived(item, batch)
@@ -245,10 +246,10 @@ class Pipeline:
             survey.arrive(moved)
         return moved
 
-    def _prefetch_after(self, current: Item) -> None:
+    def _prefetch_after(self, current: Item, count: int) -> None:
         self._stage(current)
         try:
-            for item in self.upcoming(current, self._prefetch):
+            for item in self.upcoming(current, count):
                 self._stage(item)
         except ValueError:
             pass  # a bad batch: the error is raised again when its turn comes
@@ -268,16 +269,22 @@ class Pipeline:
         return SideStream(self._device)
 
     @cached_property
-    def _prefetch(self) -> int:
-        if self.from_callback is None or not self.from_callback.prefetch:
-            return 0
+    def _prefetch(self) -> int | None:
+        asked = None if self.from_callback is None else self.from_callback.prefetch
         if BEFORE in self._users_hooks or not self.moves_batches:
-            rank_zero_info(
-                f"BatchTransfer does not prefetch: that would call your {BEFORE} or {TRANSFER} "
-                "ahead of its step."
-            )
+            if asked:
+                rank_zero_info(
+                    f"BatchTransfer does not prefetch: that would call your {BEFORE} or "
+                    f"{TRANSFER} ahead of its step."
+                )
             return 0
-        return 0 if self._device.type == "cpu" else self.from_callback.prefetch
+        return 0 if self._device.type == "cpu" else asked
+
+    def prefetch_count(self) -> int:
+        if self._prefetch is not None:
+            return self._prefetch
+        loaders = _private.active_fetcher(self.trainer).combined_loader.flattened
+        return int(all(map(runs_ahead, loaders)))
 
     @cached_property
     def _requested(self) -> Policy:

@@ -7,6 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader
 
 from lightning_devmove import BatchTransfer, move_to_cpu, move_to_cuda, move_to_device
+from lightning_devmove.batches import pinning
 from lightning_devmove.batches.streams import SideStream
 
 from ..helpers import make_trainer
@@ -40,10 +41,42 @@ def test_small_tensors_cross_in_one_pinned_copy():
     assert "Pinned" in copy
 
 
-def test_large_and_pinned_tensors_go_directly():
+@pytest.fixture
+def many_threads():
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(1)
+
+
+def test_a_few_tensors_go_directly():
     batch = [torch.rand(1 << 20), torch.rand(1 << 14).pin_memory(), torch.rand(3), torch.rand(3)]
     names = copies_to_the_gpu(lambda: move_to_cuda(batch))
-    assert sorted("Pinned" in name for name in names) == [False, True, True]
+    assert sorted("Pinned" in name for name in names) == [False, False, False, True]
+
+
+@pytest.mark.usefixtures("many_threads")
+def test_large_pageable_tensors_are_pinned_first_and_arrive_as_with_to():
+    images = torch.rand(9, 3, 301, 303)
+    batch = [images, images.to(memory_format=torch.channels_last), images[:, 1:, ::2].mT]
+    batch += images > 0.5, images[:1].expand(2, -1, -1, -1), images.cfloat().conj()
+    assert all("Pinned" in name for name in copies_to_the_gpu(lambda: move_to_cuda(batch)))
+    for tensor, moved in zip(batch, move_to_cuda(batch), strict=True):
+        torch.testing.assert_close(moved, tensor.cuda(), rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.usefixtures("many_threads")
+def test_a_pinned_copy_does_not_wait_and_its_source_may_be_refilled(monkeypatch):
+    values, busy = torch.zeros(1 << 19), torch.cuda.Event()
+    warm = [move_to_cuda(values) for _ in range(8)]  # allocating may wait for the device
+    del warm
+    torch.cuda.synchronize()
+    torch.cuda._sleep(50 * ABOUT_10_MS)
+    busy.record()
+    moved = [move_to_cuda(values.fill_(number)) for number in range(8)]
+    assert not busy.query()
+    monkeypatch.setattr(pinning, "MOST_CHUNKS_UNDER_WAY", 2)
+    moved.append(move_to_cuda(values.fill_(8)))
+    assert busy.query() and all((tensor == n).all() for n, tensor in enumerate(moved))
 
 
 def test_packed_tensors_act_as_ordinary_ones():
@@ -52,7 +85,7 @@ def test_packed_tensors_act_as_ordinary_ones():
     torch.save(moved, io.BytesIO())
     assert_packed_like_ordinary(tensors, moved)
     weight = torch.ones((), device="cuda", requires_grad=True)
-    first, second = move_to_cuda([torch.ones(4), torch.ones(4)])
+    first, second, *_ = move_to_cuda([torch.ones(4) for _ in range(30)])
     product = (weight * first).sum()
     second.mul_(weight)
     (product + second.sum()).backward()
@@ -62,7 +95,7 @@ def test_packed_tensors_act_as_ordinary_ones():
 def test_keeping_one_tensor_does_not_keep_the_batch():
     before = torch.cuda.memory_allocated()
     kept = move_to_cuda([torch.rand(4096) for _ in range(500)])[0]
-    assert kept.is_cuda and torch.cuda.memory_allocated() - before <= 64 * 1024
+    assert kept.is_cuda and torch.cuda.memory_allocated() - before == kept.nbytes
 
 
 @pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse)")
@@ -90,7 +123,7 @@ def test_every_container():
 
 def test_staging_memory_is_not_reused_while_its_copy_waits():
     torch.cuda._sleep(10 * ABOUT_10_MS)
-    moved = [move_to_cuda([torch.full((500,), n), torch.full((9,), float(n))]) for n in range(200)]
+    moved = [move_to_cuda([torch.full((9 * k,), n) for k in range(1, 30)]) for n in range(100)]
     assert all((tensor == n).all() for n, batch in enumerate(moved) for tensor in batch)
 
 
@@ -172,6 +205,32 @@ def test_prefetch_has_no_race(slow, monkeypatch):
 def test_the_race_test_fails_without_each_guard(slow, owner, guard, monkeypatch):
     monkeypatch.setattr(owner, guard, lambda *_: None)
     assert not race(slow, monkeypatch)
+
+
+def numbered_in_a_worker(number):
+    small = [torch.full((100,), number) for _ in range(30)]
+    large = torch.full((1 << 19,), float(number))
+    return {"large": large, "pinned": large[:1000].clone(), "deep": [{"small": small}]}
+
+
+@pytest.mark.parametrize("slow", ["copy", "compute"])
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_by_default_batches_from_workers_are_prefetched_with_no_race(slow, pin_memory, monkeypatch):
+    run, staged = SideStream.run, []
+
+    def slowly(work):
+        staged.append(torch.cuda._sleep(ABOUT_10_MS if slow == "copy" else 1))
+        return work()
+
+    monkeypatch.setattr(SideStream, "run", lambda self, work: run(self, lambda: slowly(work)))
+    options = {"collate_fn": numbered_in_a_worker, "num_workers": 2, "pin_memory": pin_memory}
+    model = Racer(ABOUT_10_MS if slow == "compute" else 1)
+    data = DataLoader(range(16), None, **options)
+    trainer = make_trainer(accelerator="cuda", callbacks=[BatchTransfer()])
+    trainer.fit(model, data, data)
+    trainer.predict(model, data, return_predictions=False)
+    assert len(staged) == 48
+    assert (torch.stack(model.seen).cpu() == torch.arange(16).repeat(3)[:, None]).all()
 
 
 def test_prefetch_waits_for_a_loader_that_computes_on_the_device():

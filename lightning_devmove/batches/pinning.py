@@ -1,0 +1,55 @@
+"""Large tensors from pageable memory to a CUDA device, by way of pinned memory.
+
+The driver's own copy from pageable memory uses one thread, and makes the host wait for all the
+work that is queued on the stream. Here torch's threads fill one pinned chunk while the device
+fetches the one before.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+
+import torch
+from torch import Tensor
+
+LARGE_BYTES = 1 << 20
+CHUNK_BYTES = 8 << 20
+# A host that runs far ahead of the device would otherwise pin memory without bound.
+MOST_CHUNKS_UNDER_WAY = 64
+# With fewer threads, the driver's copy is as quick.
+_FEWEST_THREADS = 4
+
+_under_way: deque[torch.cuda.Event] = deque()
+
+
+def should_pin(tensor: Tensor, must_not_wait: bool) -> bool:
+    return (
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.requires_grad or tensor.is_quantized)
+        and tensor.nbytes >= LARGE_BYTES
+        and (must_not_wait or torch.get_num_threads() >= _FEWEST_THREADS)
+        and not tensor.is_pinned()
+    )
+
+
+def send_pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """What `tensor.to(device, non_blocking=True)` gives."""
+    moved = torch.empty_like(tensor, device=device)
+    # In the order in which the copy lies in memory, so that each chunk of it is contiguous.
+    order = sorted(range(moved.ndim), key=moved.stride, reverse=True)
+    source, target = tensor.permute(order).reshape(-1), moved.permute(order).view(-1)
+    stream, step = torch.cuda.current_stream(device), CHUNK_BYTES // tensor.itemsize
+    for part, place in zip(source.split(step), target.split(step)):
+        if len(_under_way) >= MOST_CHUNKS_UNDER_WAY:
+            _wait_for(_under_way.popleft())
+        pinned = torch.empty(len(part), dtype=part.dtype, device="cpu", pin_memory=True)
+        place.copy_(pinned.copy_(part), non_blocking=True)
+        _under_way.append(stream.record_event())
+    return moved
+
+
+def _wait_for(event: torch.cuda.Event) -> None:
+    if not event.query():
+        event.synchronize()

@@ -8,18 +8,18 @@ from .data.mixer import TaskMixer
 from .data.packed_collate import PackedCollate
 from .precision.guard import LossScaleGuard
 from .precision.master_weights import MasterWeightsPrecision
+from .predictions.collector import PredictionCollector
 from .predictions.results import Predictions, Results
+from .scores.scores import Scores
 from .tasks.active import Active
 from .tasks.binary import BinaryTask
 from .tasks.gather import Gathered, LossShares, gather_losses
 from .tasks.multiclass import MulticlassTask
 from .tasks.regression import RegressionTask
-from .tasks.scores import Scores
 from .tasks.slice_head import SliceAwareHead
 from .tasks.task import Task
 from .tasks.weighting import UncertaintyWeighting
 from .trainer.batch_transfer import BatchTransfer
-from .trainer.collector import PredictionCollector
 from .trainer.monitor import TransferMonitor
 from .trainer.multitask_mixin import MultiTaskMixin
 from .trainer.transfer_mixin import TransferMixin

@@ -272,5 +272,5 @@ def test_ddp_with_labels_made_on_the_device():
 def test_an_error_on_one_rank_ends_the_job_with_that_error(bad_row):
     rows = [*ROWS[:bad_row], ROWS[bad_row] | {"family": torch.tensor(9)}, *ROWS[bad_row + 1 :]]
     errors = run_ranks(2, fit_on_ranks, 2, [{"batch": 2, "rows": rows}], may_fail=True, timeout=60)
-    assert "Task 'family'" in errors[0] and "Found 9" in errors[0]
-    assert isinstance(errors[1], str)
+    own, other = errors[bad_row % 2], errors[1 - bad_row % 2]
+    assert "Task 'family'" in own and "Found 9" in own and "Traceback" in other

@@ -322,7 +322,9 @@ def test_bad_options_are_refused_at_once(options):
     st.floats(0, 0.5),
     seeds,
 )
-def test_masking_bulky_labels_equals_picking_them(kind, by_rows, missing, seed):
+def test_masking_and_counting_in_torch_equal_picking_and_counting_in_numpy(
+    kind, by_rows, missing, seed
+):
     torch.manual_seed(seed)
     options = {
         "average_over": "rows" if by_rows else "labels",
@@ -341,8 +343,12 @@ def test_masking_bulky_labels_equals_picking_them(kind, by_rows, missing, seed):
     )
     clean = logits(4, 2, 5, 3) if kind == "segmentation" else logits(4, 5, 3)
     output = clean.masked_fill(holes.unsqueeze(1) if kind == "segmentation" else holes, NAN)
-    picked = gather_losses([task], output, {"y": label})
-    with mock.patch("lightning_devmove.tasks.labels.BULKY_POSITIONS", 0):
+    with mock.patch("lightning_devmove.tasks.losses._prefers_masking", lambda fit: False):
+        picked = gather_losses([task], output, {"y": label})
+    with (
+        mock.patch("lightning_devmove.tasks.counting.LARGE_LABEL", 0),
+        mock.patch("lightning_devmove.tasks.counting._FEWEST_THREADS", 1),
+    ):
         masked = gather_losses([task], output, {"y": label})
         with pytest.raises(ValueError, match="Task 'y'"):
             wrong = label.float() / 0 if kind == "regression" else label.masked_fill(~holes, 2)

@@ -7,6 +7,7 @@ from lightning.pytorch.plugins import Precision
 from torch import nn
 
 from lightning_devmove import _private
+from lightning_devmove.trainer.adapter import loops
 
 from .test_master_weights import Model, fit, make_batches
 
@@ -22,7 +23,7 @@ def test_tensor_tables_decide_what_a_module_sees():
 
 def test_set_reported_dtype_casts_nothing():
     model = Model()
-    _private.set_reported_dtype(model, torch.float16)
+    loops.set_reported_dtype(model, torch.float16)
     assert (model.dtype, model.net[0].weight.dtype) == (torch.float16, torch.float32)
 
 
@@ -80,5 +81,5 @@ def test_call_hooks_and_clip():
     trainer = fit(model, make_batches(1))
     model.on_before_optimizer_step = lambda *_: calls.append("hook")
     model.configure_gradient_clipping = lambda *_, **__: calls.append("clip")
-    _private.call_hooks_and_clip(Precision(), model, trainer.optimizers[0])
+    loops.call_hooks_and_clip(Precision(), model, trainer.optimizers[0])
     assert calls == ["hook", "clip"]

@@ -7,7 +7,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning_devmove._private import fit_progress, unstarted_copy
+from lightning_devmove._private import unstarted_copy
+from lightning_devmove.trainer.adapter import loops
 from tests.helpers import make_trainer
 
 
@@ -26,16 +27,16 @@ def test_a_copy_has_its_own_workers_and_takes_a_new_sampler(kind):
 
 
 class Watcher:
-    def __init__(self):
-        self.seen = []
+    def __init__(self, trainer):
+        self.trainer, self.seen = trainer, []
 
     def __len__(self):
         return 5
 
     def __iter__(self):
         for _ in range(5):
-            self.seen.append(fit_progress(self) and fit_progress(self)[:3])
-            assert fit_progress(Watcher()) is None
+            done = loops.completed_train_batches(self.trainer)
+            self.seen.append((done, loops.unloaded_state(self.trainer, self)))
             yield torch.ones(1)
 
     def state_dict(self):
@@ -60,12 +61,11 @@ class Net(L.LightningModule):
 
 @pytest.mark.filterwarnings("ignore:Be aware that when using")
 @pytest.mark.parametrize("sets_up_early", [False, True])
-def test_the_fit_loop_is_found_with_its_progress(sets_up_early):
-    first, second = Watcher(), Watcher()
-    assert fit_progress(first) is None
+def test_the_fit_loops_progress_and_the_state_that_it_has_not_loaded(sets_up_early):
     saver = ModelCheckpoint(".", "saved", every_n_train_steps=2)
-    options = {"limit_train_batches": 3, "max_epochs": 1}
-    make_trainer(callbacks=saver, enable_checkpointing=True, **options).fit(Net(False), first)
-    assert first.seen == [(0, 3, None), (1, 3, None), (2, 3, None)]
-    make_trainer(**options).fit(Net(sets_up_early), second, ckpt_path="saved.ckpt")
-    assert second.seen == [(2, 3, {"fetched": 2} if sets_up_early else None)]
+    first = Watcher(make_trainer(callbacks=saver, enable_checkpointing=True, limit_train_batches=3))
+    first.trainer.fit(Net(False), first)
+    assert first.seen == [(0, None), (1, None), (2, None)]
+    second = Watcher(make_trainer(limit_train_batches=3))
+    second.trainer.fit(Net(sets_up_early), second, ckpt_path="saved.ckpt")
+    assert second.seen == [(2, {"fetched": 2} if sets_up_early else None)]

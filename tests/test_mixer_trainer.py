@@ -86,6 +86,11 @@ class Mixed(MultiTaskMixin, Plain):
     def configure_tasks(self):
         return [RegressionTask(name) for name in SIZES]
 
+    def training_step(self, batch, batch_idx):
+        return self.gather_losses(self(batch), batch).loss
+
+    validation_step = training_step
+
 
 class AsksForSteps(Plain):
     asks_for_steps = True
@@ -93,7 +98,7 @@ class AsksForSteps(Plain):
 
 class Prefetching(BatchTransfer):
     def on_train_start(self, trainer, pl_module):
-        vars(Pipeline.find(trainer))["_prefetch"] = 2
+        vars(Pipeline.find(trainer))["_prefetch_setting"] = 2
 
 
 def by_hand(mixer, epochs, accumulation=1):
@@ -113,8 +118,10 @@ def by_hand(mixer, epochs, accumulation=1):
     return model.weights()
 
 
-def fit(kind, loader, ckpt_path=None, validates=False, callbacks=(), **options):
+def fit(kind, loader, ckpt_path=None, validates=False, callbacks=(), is_told=True, **options):
     model = kind()
+    if is_told and not any(isinstance(one, BatchTransfer) for one in callbacks):
+        callbacks = [*callbacks, BatchTransfer()]
     saves = any(isinstance(one, (ModelCheckpoint, OnExceptionCheckpoint)) for one in callbacks)
     options = {"max_epochs": 3, "enable_checkpointing": saves, **options}
     trainer = make_trainer(callbacks=list(callbacks), **options)
@@ -224,6 +231,43 @@ def test_a_batch_that_an_exception_struck_is_not_lost(step):
         fit(Failing, make_mixer(), callbacks=[OnExceptionCheckpoint(".")])
     resumed, _ = fit(Plain, make_mixer(), "on_exception.ckpt")
     assert_resumes(fit(Plain, make_mixer())[0], step, resumed)
+
+
+saved_in_mid_epoch = pytest.mark.filterwarnings("ignore:A TaskMixer was saved in mid-epoch")
+
+
+@pytest.mark.parametrize("validates", [False, True])
+@pytest.mark.parametrize("limits", [{}, {"max_epochs": -1, "max_steps": 24}])
+def test_plain_resumes_need_no_callback(validates, limits):
+    options = {"validates": validates, "is_told": False, **limits}
+    with pytest.warns(UserWarning, match=r"saved in mid-epoch.*Add BatchTransfer\(\)"):
+        whole, _ = fit(Plain, make_mixer(), callbacks=[saving(every_n_train_steps=1)], **options)
+    for step in (3, 8, 11):
+        resumed, _ = fit(Plain, make_mixer(), f"saved/step={step}.ckpt", **options)
+        assert_resumes(whole, step, resumed)
+    callback = ModelCheckpoint("ends", "{step}", save_top_k=-1)
+    fit(Plain, make_mixer(), callbacks=[callback], **options)
+    if "max_steps" not in limits:
+        assert_resumes(whole, 8, fit(Plain, make_mixer(), "ends/step=8.ckpt", **options)[0])
+        return
+    with pytest.raises(RuntimeError, match=r"an epoch that is over. Add BatchTransfer\(\)"):
+        fit(Plain, make_mixer(), "ends/step=8.ckpt", **options)
+
+
+@saved_in_mid_epoch
+def test_without_a_callback_a_resume_that_is_in_doubt_is_refused():
+    class Failing(Plain):
+        def on_after_backward(self):
+            assert self.global_step < 3
+
+    options = {"is_told": False, "max_epochs": -1}
+    fit(Plain, make_mixer(), max_steps=3, **options)[1].save_checkpoint("stopped.ckpt")
+    with pytest.raises(AssertionError):
+        fit(Failing, make_mixer(), callbacks=[OnExceptionCheckpoint(".")], **options)
+    for path, doubt in (("stopped.ckpt", "max_steps"), ("on_exception.ckpt", "an exception")):
+        with pytest.raises(RuntimeError, match=rf"since {doubt}.*Add BatchTransfer\(\)"):
+            fit(Plain, make_mixer(), path, max_steps=9, **options)
+        assert len(fit(Plain, make_mixer(), path, max_epochs=-1, max_steps=9)[0].seen) == 6
 
 
 def test_a_mixer_that_a_combined_loader_cycles_is_reshuffled_and_resumed():

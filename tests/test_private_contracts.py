@@ -1,6 +1,7 @@
-"""What _private.py assumes of torch, torchmetrics and Lightning."""
+"""What _private.py and the adapter assume of torch, torchmetrics and Lightning."""
 
 import ast
+import graphlib
 import re
 from contextlib import nullcontext
 
@@ -12,24 +13,60 @@ from torchmetrics import CatMetric, MaxMetric, MeanSquaredError
 
 from lightning_devmove import BatchTransfer, _private
 from lightning_devmove.patches import Patches
+from lightning_devmove.trainer.adapter import logs, loops
 
 from .containers import Holder, Registered
 from .helpers import ROOT, make_trainer
 from .test_trainer_transfer import Plain, batches
 
+PACKAGE = ROOT / "lightning_devmove"
+TREES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
 
-def test_private_names_of_other_libraries_are_used_in_one_module():
-    sources = {
-        path: path.read_text(encoding="utf-8")
-        for path in (ROOT / "lightning_devmove").rglob("*.py")
-    }
-    ours = set(re.findall(r"(?:def |self\.|^    )(_\w+)", "".join(sources.values()), re.MULTILINE))
-    for path, source in sources.items():
-        used = {
-            node.attr for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute)
-        }
-        foreign = {name for name in used - ours - {"_fields"} if re.fullmatch(r"_[^_]\w*", name)}
-        assert not foreign or path.name == "_private.py", path
+
+def private_names(tree):
+    """The private names that a module defines, and those that it uses on others' objects."""
+    defined, used = set(), set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.ClassDef):
+            fields = (getattr(line, "targets", [getattr(line, "target", 0)]) for line in node.body)
+            defined |= {getattr(target, "id", "") for targets in fields for target in targets}
+        elif isinstance(node, ast.Attribute):
+            is_own = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", "") == "self"
+            (defined if is_own else used).add(node.attr)
+    return defined, {name for name in used if re.fullmatch(r"_[^_]\w*", name)}
+
+
+def test_private_names_of_other_libraries_are_used_in_two_places():
+    def may_use_them(path):
+        return path.name == "_private.py" or path.parent.name == "adapter"
+
+    names = {path: private_names(tree) for path, tree in TREES.items()}
+    others = {path: found for path, found in names.items() if not may_use_them(path)}
+    ours = {"_fields", "_replace"}.union(*(defined for defined, _ in others.values()))
+    assert {path: used - ours for path, (_, used) in others.items() if used - ours} == {}
+    assert "_should_accumulate" in names[PACKAGE / "trainer" / "adapter" / "loops.py"][1] - ours
+
+
+def test_folders_import_one_way_and_modules_form_no_circle():
+    layers = ["batches", "tasks", "scores", "data", "trainer", "predictions", "precision"]
+    imports = {}
+    for path, tree in TREES.items():
+        imports[path] = set()
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+                files = (
+                    one.with_suffix(".py") for one in (base, *(base / n.name for n in node.names))
+                )
+                imports[path] |= TREES.keys() & files
+    graphlib.TopologicalSorter(imports).prepare()
+    for path, imported in imports.items():
+        own, *theirs = (one.relative_to(PACKAGE).parts[0] for one in (path, *imported))
+        later = layers[layers.index(own) + 1 :] if own in layers else []
+        assert not set(theirs) & set(later), path
+        assert path.parent.name != "adapter" or not {"tasks", "scores"} & set(theirs), path
 
 
 def test_a_lightning_whose_names_have_moved_is_refused_at_setup(monkeypatch):
@@ -100,27 +137,30 @@ def test_what_a_loop_tells_while_it_moves_a_batch():
     class Probe(L.Callback):
         def on_train_start(self, trainer, module):
             def move(batch, **_):
-                fetcher = _private.active_fetcher(trainer)
-                index, combined = _private.next_train_batch_index(trainer), fetcher.combined_loader
+                fetcher = loops.active_fetcher(trainer)
+                index, combined = loops.next_train_batch_index(trainer), fetcher.combined_loader
                 seen.append(
-                    (index, _private.is_called_by_a_loop(module), fetcher.fetched, fetcher.batches)
+                    (
+                        index,
+                        loops.running_hook(module) == "batch_to_device",
+                        fetcher.fetched,
+                        fetcher.batches,
+                    )
                 )
-                assert _private.is_cycling(combined) and not _private.is_sequential(combined)
-                assert len(_private.loader_states(combined)) == 1
+                assert loops.is_cycling(combined) and not loops.is_sequential(combined)
                 return batch
 
             patches.set(trainer.strategy, "batch_to_device", move)
-            _private.override_loader_states(trainer, patches, lambda: ["ours"])
 
         def on_train_batch_end(self, trainer, *_):
-            seen.append((_private.is_accumulating(trainer), _private.is_logging_step(trainer)))
-            assert trainer.fit_loop.state_dict()["state_dict"]["combined_loader"] == ["ours"]
-            assert _private.callback_metrics(trainer) is trainer.callback_metrics
-            assert _private.progress_bar_metrics(trainer) is trainer.progress_bar_metrics
+            seen.append((loops.is_accumulating(trainer), logs.is_logging_step(trainer)))
+            assert loops.is_fitting_without_validation(trainer.lightning_module)
+            assert logs.callback_metrics(trainer) is trainer.callback_metrics
+            assert logs.progress_bar_metrics(trainer) is trainer.progress_bar_metrics
 
     trainer = make_trainer(callbacks=[Probe()], accumulate_grad_batches=2, log_every_n_steps=2)
     with pytest.warns(UserWarning, match="no `val_dataloader`"):
         trainer.fit(Plain(), StatefulDataLoader(range(3)))
     assert seen[::2] == [(0, True, 1, []), (1, True, 2, []), (2, True, 3, [])]
     assert seen[1::2] == [(True, False), (False, False), (False, True)]
-    assert not _private.has_validation_data(trainer) and not _private.spawns_processes(trainer)
+    assert not loops.skips_backward(trainer) and not loops.spawns_processes(trainer)

@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 from torchmetrics import MetricCollection, classification, regression, wrappers
 
 from lightning_devmove import BinaryTask, MulticlassTask, RegressionTask
-from lightning_devmove.tasks import scoreboard
+from lightning_devmove.scores import scoreboard
 
 from .helpers import make_trainer
 from .models import (

@@ -101,7 +101,7 @@ def test_training_takes_no_sync_and_gives_the_cpus_weights(accumulation):
 def test_prefetch_copies_ahead_and_changes_no_result(accumulation):
     events = run(train, accumulation, 2)
     assert not any(syncs for _, syncs in events[1:])
-    assert events[-1][0] == 0  # the last batch was already there
+    assert events[-1][0] == 2  # the batch was there; these are the factors of its two losses
 
 
 def copies_for_the_last_batch(workers, prefetch):
@@ -214,7 +214,7 @@ def train_on_bulky_labels():
 
 
 def test_bulky_labels_are_masked_on_the_device():
-    assert run(train_on_bulky_labels) == (6, 0)
+    assert run(train_on_bulky_labels) == (5, 0)  # the batch's three tensors, and the factors
 
 
 def train_alike_heads():
@@ -235,7 +235,7 @@ def train_alike_heads():
 
 
 def test_alike_heads_are_computed_together_on_the_device():
-    assert run(train_alike_heads) == (7, 0)
+    assert run(train_alike_heads) == (5, 0)
 
 
 def operations_by_width():

@@ -159,6 +159,7 @@ def test_a_mixins_hook_moves_a_batch_outside_a_trainer():
 
 def snapshot(trainer):
     parts = trainer, trainer.strategy, trainer.precision_plugin, trainer.fit_loop, trainer.test_loop
+    parts += (trainer._logger_connector,)
     functions = [
         {
             k: v
@@ -167,7 +168,7 @@ def snapshot(trainer):
         }
         for part in parts
     ]
-    return functions, list(trainer.callbacks), "devmove_pipeline" in vars(trainer)
+    return functions, list(trainer.callbacks), "devmove_patches" in vars(trainer)
 
 
 @pytest.mark.parametrize("fails_in", [None, "prepare_data", "setup", "on_train_batch_end"])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -57,20 +56,14 @@ def move_to_cpu(batch: Batch) -> Batch:
     return apply_to_sample(_widen_half, send(batch, CPU, _PLAIN)[0])
 
 
-def send(
-    batch: Any,
-    device: torch.device,
-    policy: Policy,
-    extras: Sequence[Tensor] = (),
-    ahead: bool = False,
-) -> Sent:
-    """Move `batch` and `extras`, skipping the pipeline where all is on the CPU and stays so."""
+def send(batch: Any, device: torch.device, policy: Policy, ahead: bool = False) -> Sent:
+    """Move `batch`, by a short cut where all is on the CPU and stays so."""
     if device is CPU and not policy.casts:
         try:
-            return walk(batch, None, None, _give_up), extras, 0
+            return walk(batch, None, None, _give_up), 0
         except NotOnHost:
             pass
-    return Transfer(device, policy, ahead).run(batch, extras)
+    return Transfer(device, policy, ahead).run(batch)
 
 
 def make_policy(

@@ -1,4 +1,4 @@
-"""Copies on a side stream. All the code that only CUDA can run is here."""
+"""Copies that overlap other work on a CUDA device."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 Result = TypeVar("Result")
 
@@ -34,3 +35,21 @@ class SideStream:
     def wait_for(self, event: Any) -> None:
         if event is not None:
             torch.cuda.current_stream(self._device).wait_event(event)
+
+
+class HostCopy:
+    """A number on its way to the host. On devices without streams it is fetched at once."""
+
+    def __init__(self, number: Tensor) -> None:
+        self._copy = number.to("cpu", non_blocking=number.is_cuda)
+        self.event = None
+        if number.is_cuda:
+            self.event = torch.cuda.current_stream(number.device).record_event()
+
+    def has_arrived(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def value(self) -> float:
+        if self.event is not None:
+            self.event.synchronize()
+        return self._copy.tolist()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,8 +19,8 @@ from .pinning import send_pinned, should_pin
 from .policy import HOST, Policy
 from .walk import Visited, enter, skim, tensors_in, walk
 
-# The moved batch, the moved extras, and the number of copies from the host that we made.
-Sent = tuple[Any, Sequence[Tensor], int]
+# The moved batch, and the number of copies from the host that we made.
+Sent = tuple[Any, int]
 
 _NOWHERE = Place.root(())
 # A deferred copy to one of these could be read before it has landed.
@@ -57,13 +57,12 @@ class Transfer:
         self.moved: dict[int, Tensor] = {}
         self.found: list[Tensor] = []
 
-    def run(self, batch: Any, extras: Sequence[Tensor] = ()) -> Sent:
-        """`extras` are host tensors that ride in the same copy."""
+    def run(self, batch: Any) -> Sent:
         policy, kind = self.policy, self.kind
         root = policy.root if policy.goes_by_path else None
         try:
             if kind is None:
-                return walk(batch, self._cast, root), extras, 0
+                return walk(batch, self._cast, root), 0
             is_plain = root is None and not policy.casts and kind != "mps"
             if kind not in _NOTHING_TO_COPY and not _is_a_few_tensors(batch):
                 self._pack(batch, root, is_plain)
@@ -71,7 +70,7 @@ class Transfer:
                 moved = walk(batch, self._move, None, self._send_mover, self.moved.copy())
             else:
                 moved = walk(batch, self._send, root, self._send_mover)
-            return moved, extras and [self._move(tensor) for tensor in extras], self.copies
+            return moved, self.copies
         except _Refused as refusal:
             culprit, tags, reason = refusal.args
             trails = (trail for tensor, trail in tensors_in(batch, root) if tensor is culprit)

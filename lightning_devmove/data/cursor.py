@@ -3,8 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from .._private import FitProgress
+
+class FitProgress(NamedTuple):
+    """Where the fit loop takes itself to be.
+
+    Lightning tells a loader only the epoch's number. That is one higher than the saved one both
+    when an epoch was finished and when `max_steps` broke it off and it is to go on.
+
+    Attributes:
+        done: The batches of this epoch that it has completed.
+        limit: The batches in its epochs.
+        unloaded_state: The loader's state in the checkpoint, if Lightning has not loaded it.
+    """
+
+    done: int
+    limit: float
+    unloaded_state: dict[str, Any] | None
 
 
 @dataclass
@@ -32,13 +48,14 @@ class Cursor:
             self._go_to(epoch)
 
     def begin(self, length: int, fit: FitProgress | None) -> None:
-        asked, is_loaded = self.asked, self.is_loaded
+        asked = self.asked
+        epoch_is_over = self.position >= length if self.is_loaded else self.is_begun
         if asked is not None and fit is not None:
             self._follow(asked, length, fit)
         elif asked is not None:
             if asked != self.epoch + self.shift:
                 self._go_to(asked)
-        elif self.position >= length if is_loaded else self.is_begun:
+        elif epoch_is_over:
             self.position = 0
             if self.is_told_epochs:
                 self.lap += 1

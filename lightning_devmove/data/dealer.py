@@ -9,8 +9,16 @@ from torch.utils.data import BatchSampler
 
 from ..patches import Patches
 from .randomness import seed_of, seeded
-from .repeats import drop_repeat
-from .source import Share, Stint, announce_epoch, length_of, loader_error, samplers_of
+from .sampler_padding import drop_padding
+from .source import (
+    Share,
+    Stint,
+    announce_epoch,
+    length_of,
+    loader_error,
+    samplers_of,
+    splits_by_rank,
+)
 
 
 class Dealer:
@@ -22,7 +30,7 @@ class Dealer:
     Attributes:
         units: The sampler of what is dealt out: rows or batches.
         length: As in `Source`.
-        ends_in_repeat: As in `Source`.
+        ends_in_padding: As in `Source`.
     """
 
     def __init__(
@@ -30,7 +38,7 @@ class Dealer:
     ) -> None:
         self._name, self._loader, self._cap = name, loader, cap
         self._samplers = samplers_of(loader)
-        self.is_split_by_user = is_split_by_user or any(map(_splits_by_rank, self._samplers))
+        self.is_split_by_user = is_split_by_user or any(map(splits_by_rank, self._samplers))
         self._rank, self._ranks = (0, 1) if self.is_split_by_user else share
         batches = loader.batch_sampler
         self._deals_rows = not self.is_split_by_user and _is_plain(batches, loader)
@@ -40,17 +48,17 @@ class Dealer:
             self.units, self._group = batches.sampler, batches.batch_size * self._ranks
 
         count = length_of(self.units, name, cap)
-        self.ends_in_repeat = False
+        self.ends_in_padding = False
         if self.is_split_by_user and count is not None:
             patches = Patches()
-            self.ends_in_repeat = drop_repeat(loader, patches)
+            self.ends_in_padding = drop_padding(loader, patches)
             count = length_of(self.units, name, cap)
             patches.undo()
         self._unit_count = (cap or 0) * self._group if count is None else count
         self.length, left_over = divmod(self._unit_count, self._group)
         if left_over and not (self._deals_rows and batches.drop_last):
             self.length += 1
-            self.ends_in_repeat = left_over <= self._rank
+            self.ends_in_padding = left_over <= self._rank
 
     def draw(self, stint: Stint, number: int) -> list[Any]:
         """This rank's indices for each batch that the stint takes from a pass."""
@@ -63,7 +71,7 @@ class Dealer:
                 for sampler in self._samplers:
                     announce_epoch(sampler, stint.first_pass + number)
                 if self.is_split_by_user:
-                    drop_repeat(self._loader, patches)
+                    drop_padding(self._loader, patches)
                 drawn = islice(self.units, wanted + checks_end)
                 # Some batch samplers yield one list again and again, with new contents.
                 units = list(drawn if self._deals_rows else map(_kept, drawn))
@@ -89,13 +97,6 @@ def _is_plain(batches: Any, loader: Any) -> bool:
     is_loaders_own = loader.batch_size is not None
     return isinstance(batches, BatchSampler) and (
         is_loaders_own or type(batches).__iter__ is BatchSampler.__iter__
-    )
-
-
-def _splits_by_rank(sampler: Any) -> bool:
-    """True of DistributedSampler, and of the many samplers that are modelled on it."""
-    return hasattr(sampler, "rank") and (
-        hasattr(sampler, "num_replicas") or hasattr(sampler, "world_size")
     )
 
 

@@ -75,7 +75,7 @@ class IndexedSource(Source):
     def measure(self) -> None:
         dealer = Dealer(self.name, self.loader, self.cap, self.share, self.is_split_by_user)
         self._dealer, self.is_split_by_user = dealer, dealer.is_split_by_user
-        self.length, self.ends_in_repeat = dealer.length, dealer.ends_in_repeat
+        self.length, self.ends_in_padding = dealer.length, dealer.ends_in_padding
 
     def batches(self, stint: Stint) -> Iterator[Any]:
         seed = seed_of(stint.key, self.share.rank)

@@ -80,7 +80,7 @@ class Lineup:
             turns = self._schedule.turns(self._quotas, seed_of(self._seed, number))
             repeats: set[int] = set()
             for turn, source in enumerate(self._sources):
-                if source.ends_in_repeat:
+                if source.ends_in_padding:
                     ends = np.flatnonzero(turns == turn)[source.length - 1 :: source.length]
                     repeats.update(ends.tolist())
             self._epoch = Epoch(number, turns.tolist(), repeats)

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
-from .._private import FitProgress, fit_progress
-from .cursor import Cursor
+from .cursor import Cursor, FitProgress
 from .lineup import Epoch, Lineup, check_loaders, own_share
 from .schedule import Schedule, require_count, require_known
 
 STATE_VERSION = 1
+_ADD_A_CALLBACK = (
+    "Add BatchTransfer() to the Trainer's callbacks, or a mixin to the module: either tells the "
+    "mixer where the Trainer is."
+)
+_REENTERED = "with max_steps, Lightning goes back into an epoch that is over"
 
 
 class TaskMixer:
@@ -69,17 +75,19 @@ class TaskMixer:
         self._saved: dict[str, Any] = {}
         self._lineup: Lineup | None = None
         self._running: object | None = None
+        self._fit_progress: Callable[[], FitProgress] | None = None
+        self._is_in_a_trainer = self._may_have_reentered = False
 
     @property
-    def sampler(self) -> TaskMixer:
+    def sampler(self) -> _SamplerFace:
         """Lightning looks here for `set_epoch`."""
-        return self
+        return _SamplerFace(self._set_epoch_from_trainer)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iteration. Without it, each iteration is the next epoch."""
         require_count("epoch", epoch, least=0)
         self._cursor.ask(int(epoch))
-        self._running = None
+        self._running, self._is_in_a_trainer = None, False
 
     def __len__(self) -> int:
         return self._current_lineup().length
@@ -105,6 +113,12 @@ class TaskMixer:
         cursor, lineup = self._cursor, self._current_lineup()
         if cursor.is_loaded:
             return self._saved
+        if self._is_left_to_guess and 0 < cursor.position < lineup.length:
+            warnings.warn(
+                "A TaskMixer was saved in mid-epoch. Lightning does not always hand that state "
+                f"back, and the mixer cannot notice. {_ADD_A_CALLBACK}",
+                stacklevel=2,
+            )
         return {
             "version": STATE_VERSION,
             "setup": lineup.description,
@@ -114,6 +128,7 @@ class TaskMixer:
             "position": cursor.position,
             "shift": cursor.shift,
             "loaders": lineup.states() if cursor.position else {},
+            "is_interrupted": sys.exc_info()[0] is not None,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -130,10 +145,25 @@ class TaskMixer:
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers and open iterators stay behind."""
-        return {**vars(self), "_lineup": None, "_running": None}
+        return {**vars(self), "_lineup": None, "_running": None, "_fit_progress": None}
 
     def __repr__(self) -> str:
         return f"TaskMixer({list(self.loaders)}, schedule={self._schedule.kind!r})"
+
+    def _join_fit(self, progress: Callable[[], FitProgress], injects_samplers: bool) -> None:
+        """Called on every rank, when a fit with our callback or a mixin takes up this mixer."""
+        self._fit_progress = progress
+        if self._given_share[0] is None:
+            if not injects_samplers:
+                self._current_lineup().require_split_by_user()
+            self._current_lineup().compare_with_other_ranks()
+
+    def _leave_fit(self) -> None:
+        self._fit_progress, self._is_in_a_trainer = None, False
+
+    @property
+    def _is_left_to_guess(self) -> bool:
+        return self._is_in_a_trainer and self._fit_progress is None
 
     def _current_lineup(self) -> Lineup:
         """Made late, since a mixer is often built before the process group is."""
@@ -147,11 +177,9 @@ class TaskMixer:
 
     def _batches(self) -> Iterator[Any]:
         lineup = self._current_lineup()
-        fit = fit_progress(self)
-        if fit is not None and not fit.splits_rows and self._given_share[0] is None:
-            lineup.require_split_by_user()
+        fit = None if self._fit_progress is None else self._fit_progress()
         # Elsewhere one rank may be iterating alone, and would wait for ever for the others.
-        if self._given_share[0] is None and (fit is not None or lineup.is_split_by_user()):
+        if self._given_share[0] is None and (self._is_in_a_trainer or lineup.is_split_by_user()):
             lineup.compare_with_other_ranks()
         if (saved := self._begin(lineup, fit)) is None:
             return
@@ -186,6 +214,8 @@ class TaskMixer:
         was_over = is_loaded and saved["position"] == saved["length"]
         if was_over:
             cursor.position = lineup.length  # which may have changed
+        if is_loaded and self._is_left_to_guess:
+            self._refuse_to_guess(was_over)
         place = cursor.epoch, cursor.position
         cursor.begin(lineup.length, fit)
         if not is_loaded or not cursor.position:
@@ -197,3 +227,35 @@ class TaskMixer:
                 f"{saved['setup']}. Found {lineup.description}."
             )
         return saved["loaders"] if (cursor.epoch, cursor.position) == place else {}
+
+    def _refuse_to_guess(self, was_over: bool) -> None:
+        """Just after a load, with no word from the Trainer but the epoch's number."""
+        cursor = self._cursor
+        epochs_ahead = (cursor.asked or 0) - cursor.epoch - cursor.shift
+        if self._saved.get("is_interrupted") and cursor.position:
+            raise _in_doubt("an exception may have struck a batch that is then due again")
+        if cursor.position and not was_over and epochs_ahead:
+            raise _in_doubt("max_steps or limit_train_batches broke off an epoch, which may go on")
+        if was_over and epochs_ahead > 1:
+            raise _in_doubt(_REENTERED)
+        self._may_have_reentered = was_over
+
+    def _set_epoch_from_trainer(self, epoch: int) -> None:
+        may_have_reentered, self._may_have_reentered = self._may_have_reentered, False
+        if may_have_reentered and self._cursor.position == 1 < len(self):
+            raise _in_doubt(_REENTERED)  # which shows only now, in an epoch of a single batch
+        self.set_epoch(epoch)
+        self._is_in_a_trainer = True
+
+
+class _SamplerFace:
+    """The mixer as a Trainer sees it. An epoch that is set here shows that there is one."""
+
+    def __init__(self, set_epoch: Callable[[int], None]) -> None:
+        self.set_epoch = set_epoch
+
+
+def _in_doubt(cause: str) -> RuntimeError:
+    return RuntimeError(
+        f"A TaskMixer cannot tell where to resume, since {cause}. {_ADD_A_CALLBACK}"
+    )

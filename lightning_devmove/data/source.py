@@ -38,7 +38,7 @@ class Stint(NamedTuple):
 class Source:
     """Attributes:
     length: This rank's batches in one pass.
-    ends_in_repeat: Whether a pass's last batch only keeps the ranks in step.
+    ends_in_padding: Whether a pass's last batch only keeps the ranks in step.
     is_split_by_user: Whether the loader comes with this rank's rows alone.
     """
 
@@ -47,7 +47,7 @@ class Source:
     ) -> None:
         self.name, self.loader, self.cap, self.share = name, loader, cap, share
         self.is_split_by_user = is_split_by_user
-        self.length, self.ends_in_repeat = 0, False
+        self.length, self.ends_in_padding = 0, False
         self._seeder = BatchSeeder()
 
     def measure(self) -> None:
@@ -159,6 +159,13 @@ def samplers_of(loader: Any) -> list[Any]:
                 found.append(sampler)
                 pending.append(sampler)
     return found
+
+
+def splits_by_rank(sampler: Any) -> bool:
+    """True of DistributedSampler, and of the many samplers that are modelled on it."""
+    return hasattr(sampler, "rank") and (
+        hasattr(sampler, "num_replicas") or hasattr(sampler, "world_size")
+    )
 
 
 def announce_epoch(owner: Any, epoch: int) -> None:

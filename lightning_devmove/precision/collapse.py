@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..trainer.pipeline import Pipeline
+from ..trainer.task_run import TaskRun
 
 # One backward pass: its loss, and in a multi-task model each task's summed loss.
 Losses = tuple[Tensor, Tensor | None]
@@ -17,9 +17,8 @@ _MOST_NAMED = 10
 
 
 def losses_of_backward(trainer: Any, loss: Tensor) -> Losses:
-    tasks = _task_run(trainer)
-    sums = None if tasks is None or tasks.measurement is None else tasks.measurement.sums
-    return loss.detach(), None if sums is None else sums.detach()
+    run = TaskRun.find(trainer)
+    return loss.detach(), None if run is None or run.scores is None else run.scores.sums
 
 
 def collapse_error(
@@ -50,8 +49,8 @@ def collapse_error(
 
 
 def _non_finite(trainer: Any, skipped: Collection[Losses]) -> tuple[bool, list[str]]:
-    tasks = _task_run(trainer)
-    names = [] if tasks is None else tasks.state.tasks.names
+    run = TaskRun.find(trainer)
+    names = [] if run is None else run.tasks.names
     counts = torch.zeros(1 + len(names), dtype=torch.float32, device=trainer.strategy.root_device)
     for loss, sums in skipped:
         counts[0] += ~loss.isfinite().all().to(counts.device)
@@ -59,8 +58,3 @@ def _non_finite(trainer: Any, skipped: Collection[Losses]) -> tuple[bool, list[s
             counts[1:] += ~sums.isfinite()
     in_loss, *by_task = trainer.strategy.reduce(counts, reduce_op="sum").tolist()
     return in_loss > 0, [name for name, count in zip(names, by_task) if count]
-
-
-def _task_run(trainer: Any) -> Any:
-    pipeline = Pipeline.find(trainer)
-    return None if pipeline is None else pipeline.tasks

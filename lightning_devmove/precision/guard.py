@@ -8,8 +8,8 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 
-from .. import _private
-from ..trainer.namespaces import Callback
+from ..trainer.adapter import logs, loops
+from ..trainer.adapter.namespaces import Callback
 from .master_weights import MasterWeightsPrecision
 from .scale_watch import DEFAULT_MIN_SCALE, ScaleWatch, positive_number
 
@@ -40,10 +40,10 @@ class LossScaleGuard(Callback):
         return self._watch.skipped_steps
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._is_active = self._has_stepped = False
-        if stage != "fit":
+        if stage != "fit":  # which may be running from within a fit
             return
-        _private.check_lightning(trainer)
+        self._has_stepped = False
+        loops.check_lightning(trainer)
         plugin = trainer.precision_plugin
         self._watch = self._own_watch
         self._is_active = trainer.scaler is not None and trainer.scaler.is_enabled()
@@ -68,10 +68,10 @@ class LossScaleGuard(Callback):
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         self._end_step(trainer)
-        if self._is_active and not _private.is_accumulating(trainer):
+        if self._is_active and not loops.is_accumulating(trainer):
             metrics = self._publish(trainer)
-            if _private.is_logging_step(trainer):
-                _private.log_to_loggers(trainer, metrics)
+            if logs.is_logging_step(trainer):
+                logs.add_to_next_log(trainer, metrics)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._is_active:
@@ -80,10 +80,11 @@ class LossScaleGuard(Callback):
             self._watch.check(trainer)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self._feeds_watch:
+        if stage == "fit" and self._feeds_watch:
             self._watch.reset_to(trainer.scaler)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        logs.drop_next_log(trainer)
         self.teardown(trainer, pl_module, "fit")
 
     def state_dict(self) -> dict[str, Any]:
@@ -109,7 +110,7 @@ class LossScaleGuard(Callback):
             key: torch.tensor(value, dtype=torch.float32, device="cpu")
             for key, value in figures.items()
         }
-        _private.callback_metrics(trainer).update(metrics)
+        logs.callback_metrics(trainer).update(metrics)
         return metrics
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _private
+from ..trainer.adapter import loops
 from .half_copy import HalfCopy
 from .narrowing import Narrowing, Slot
 from .refusals import not_float32_error
@@ -58,12 +58,12 @@ class HalfModel:
             for slot, master, half in self._swaps:
                 if slot.get() is master:
                     slot.set(half)
-            _private.set_reported_dtype(self._model, self._dtype)
+            loops.set_reported_dtype(self._model, self._dtype)
             torch.set_default_dtype(self._dtype)
             yield
         finally:
             torch.set_default_dtype(default)
-            _private.set_reported_dtype(self._model, reported)
+            loops.set_reported_dtype(self._model, reported)
             self._swaps = [self._put_back(*swap) for swap in self._swaps]
 
     def _put_back(self, slot: Slot, master: Tensor, half: Tensor) -> tuple[Slot, Tensor, Tensor]:

@@ -16,7 +16,8 @@ from torch import Tensor
 from .. import _private
 from ..batches.policy import Policy, floating_dtype
 from ..batches.transfer import Transfer
-from ..trainer.namespaces import adopt_twin_base
+from ..trainer.adapter import loops
+from ..trainer.adapter.namespaces import adopt_twin_base
 from ..trainer.pipeline import Pipeline
 from . import refusals
 from .half_model import HalfModel
@@ -78,6 +79,7 @@ class MasterWeightsPrecision(_EitherPrecision):
             self.scaler = torch.amp.GradScaler("cpu", init_scale, growth_interval=growth_interval)
             self.watch.reset_to(self.scaler)
         self._module: Any = None
+        self._fitted_module: Any = None
         self._is_narrowed = False
         self._for_backward: HalfModel | None = None
 
@@ -93,6 +95,8 @@ class MasterWeightsPrecision(_EitherPrecision):
         refusals.check_trainer(trainer)
         refusals.check_model(module, self._narrowing)
         self._module = module
+        if trainer.state.fn == "fit":
+            self._fitted_module = module
         self._renew_scaler(trainer.strategy.root_device.type)
         return module
 
@@ -102,7 +106,11 @@ class MasterWeightsPrecision(_EitherPrecision):
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
-        self._module = self._for_backward = None
+        fitted = self._fitted_module
+        if fitted is not None and self._module is not None and fitted.trainer.state.fn != "fit":
+            self._module = fitted  # a callback of the fit has run a test, and the fit goes on
+            return
+        self._module = self._fitted_module = self._for_backward = None
         self._renew_scaler("cpu")
         if self.scaler is not None and self.watch.has_collapsed:
             # At so small a scale, the gradients of the next run would all underflow.
@@ -200,7 +208,7 @@ class MasterWeightsPrecision(_EitherPrecision):
             # Gradients that DDP ignores, or that a hook has changed, differ between ranks.
             for flag in _private.overflow_flags(self.scaler, optimizer):
                 dist.all_reduce(flag, dist.ReduceOp.MAX)
-        _private.call_hooks_and_clip(plain, model, optimizer)
+        loops.call_hooks_and_clip(plain, model, optimizer)
         self.scaler.step(optimizer, **kwargs)
         self.scaler.update()
         self.watch.note_step(model.trainer, self.scaler)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..batches.overflow import LARGEST, overflowing_value
 from ..batches.paths import nearest
-from ..trainer.namespaces import is_a
+from ..trainer.adapter.namespaces import is_a
 from .narrowing import Narrowing
 
 

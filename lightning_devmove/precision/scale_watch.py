@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..batches.streams import HostCopy
 from .collapse import Losses, collapse_error, losses_of_backward
 
 DEFAULT_MIN_SCALE = 1e-4
@@ -17,19 +18,12 @@ _STATE_VERSION = 1
 _MOST_SUSPECTS = 1024
 
 
-class _Reading:
+class _Reading(HostCopy):
     """The scale after one step, on its way to the host."""
 
     def __init__(self, scaler: Any, device: torch.device, losses: list[Losses]) -> None:
+        super().__init__(scaler.scale(torch.ones((), dtype=torch.float32, device=device)))
         self.losses = losses
-        scale = scaler.scale(torch.ones((), dtype=torch.float32, device=device))
-        self._scale = scale.to("cpu", non_blocking=scale.is_cuda)
-        self.event = torch.cuda.current_stream(device).record_event() if scale.is_cuda else None
-
-    def value(self) -> float:
-        if self.event is not None:
-            self.event.synchronize()
-        return self._scale.tolist()
 
 
 class ScaleWatch:

@@ -10,26 +10,26 @@ import torch
 from torch import Tensor
 
 from ..tasks.labels import any_below
-from ..tasks.measure import Measurement
-from ..tasks.shipped import at_least_float32
+from ..tasks.losses import TaskLosses
 from ..tasks.task import Task
+from ..tasks.tensors import at_least_float32
 from .table import Column, Ragged, Table
 
 
-def labelled_rows(measurement: Measurement, number: int) -> tuple[np.ndarray, Table] | None:
+def labelled_rows(losses: TaskLosses, number: int) -> tuple[np.ndarray, Table] | None:
     """Which of the batch's rows have a label of a task, and their columns."""
-    labels = measurement.survey.of(number)
-    if labels is None or not labels.count:
+    labels = losses.counts.of(number)
+    if labels is None or not labels.entry_count:
         return None
-    task, is_active = labels.task, labels.active_rows()
-    mask = labels.mask[is_active]
+    task, fit = labels.task, losses.fit(labels)
+    is_active = any_below(labels.host_mask(), 1)
+    mask = labels.host_mask()[is_active]
     if task.columns is None:
         # The entries alone: padding differs from batch to batch, and may be most of the output.
-        entries = measurement.entries(number)
-        assert entries is not None
-        table = _scored(task, entries[0].detach()) | {"golds": to_array(entries[1])}
+        output, golds = fit.entries()
+        table = _scored(task, output.detach()) | {"golds": to_array(golds)}
     else:
-        output, golds = measurement.on_active_rows(number)
+        output, golds = fit.on_active_rows()
         table = _scored(task, output) | {"golds": to_array(golds), "mask": mask}
         if mask.ndim == 1:
             return is_active, {name: column[:, None] for name, column in table.items()}

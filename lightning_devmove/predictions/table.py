@@ -63,17 +63,27 @@ def join(name: str, tables: Sequence[Table]) -> Table:
 
 
 def in_order(table: Table, order: str) -> Table:
-    """Sorted by loader, then by row or uid, and without the rows that a sampler repeated."""
+    """Sorted by loader, then by row or uid, and without the rows that a sampler repeated.
+
+    A repeat has the same uid too. Ranks that each load a shard number different rows alike.
+    """
     loaders, indices = table["loader"], table["row"]
     rows = np.lexsort((indices, loaders))
-    is_new = indices[rows] < 0
-    is_new[0] = True
-    is_new[1:] |= (np.diff(indices[rows]) != 0) | (np.diff(loaders[rows]) != 0)
-    rows = rows[is_new]
+    is_new = _is_new(rows, loaders, indices) | (indices[rows] < 0)
+    if not is_new.all():
+        uids = np.unique(table["uid"], return_inverse=True)[1]
+        rows = np.lexsort((np.where(indices < 0, 0, uids), indices, loaders))
+        rows = rows[_is_new(rows, loaders, indices, uids) | (indices[rows] < 0)]
     if order == "uid" or indices.min() < 0:
         rows = rows[np.argsort(table["uid"][rows], kind="stable")]
         rows = rows[np.argsort(loaders[rows], kind="stable")]
     return take_rows(table, rows)
+
+
+def _is_new(rows: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+    """Whether each of `rows` differs from the one before in some key."""
+    differs = np.any([np.diff(key[rows]) != 0 for key in keys], axis=0)
+    return np.concatenate([[True], differs])
 
 
 def _join_columns(name: str, columns: list[Any]) -> Column:

@@ -1,115 +1,131 @@
-"""What `forward` can know of the labels, so as to compute no more than the loss needs."""
+"""What `forward` can know of the labels, so as to compute no more than the loss needs.
+
+torch.compile traces all that is not marked as disabled, so `if self.active[name]` breaks no graph.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .labels import Labels, any_below, index_of, take
-from .survey import Survey
+from .current_batch import CurrentBatch
+from .labels import Labels, of_column
+from .task import Task
 from .task_set import TaskSet
 
 
 class Active:
     """One task's labels in the current batch. Truthy when the task's output is needed.
 
-    In predict and outside a Trainer everything is needed: `count` and `mask` are None, and
-    `select` returns its argument.
+    In predict and outside a step everything is needed: `count` and `mask` are None, and `select`
+    returns its argument.
+
+    Example:
+        >>> active, features = Active(), torch.ones(2, 3)  # as outside a step
+        >>> bool(active), active.count, active.select(features) is features
+        (True, None, True)
     """
 
     def __init__(
         self,
-        survey: Survey | None = None,
+        current: CurrentBatch | None = None,
         number: int = 0,
         column: int | None = None,
         always: bool = False,
     ) -> None:
-        self._survey, self._number, self._column, self._always = survey, number, column, always
+        self._current, self._number, self._column, self._always = current, number, column, always
 
     def __bool__(self) -> bool:
-        return self._always or self.count != 0
+        current = self._current
+        if current is None or self._always:
+            return True
+        if self._column is None:
+            return current.needed_tasks[self._number]
+        return current.needed_slots[current.tasks.starts[self._number] + self._column]
 
     @property
     def count(self) -> int | None:
         """The number of labels present, known on the host."""
-        if self._survey is None:
-            return None
-        found = self._survey.found[self._survey.tasks.slots(self._number)]
-        return int(found.sum() if self._column is None else found[self._column])
+        return None if self._current is None else self._count(self._current)
 
     @property
-    @torch.compiler.disable
     def mask(self) -> Tensor | None:
         """True where a label is present, on the label's device. None if the batch has no label."""
-        labels = self._labels()
-        if labels is None or self._survey is None:
-            return None
-        label = self._survey.labels[self._number]
-        assert label is not None
-        mask = labels.mask_on(label.device)
-        return mask if self._column is None or mask.ndim == 1 else mask[..., self._column]
+        return None if self._current is None else self._mask(self._current)
 
-    @torch.compiler.disable
     def select(self, tensor: Tensor) -> Tensor:
         """The labelled part of `tensor`, with no host-device sync.
 
         The leading dimensions that `tensor` shares with the label, columns aside, become one.
         With labels `[B, T]`, features `[B, T, H]` give `[count, H]`, and `[B, H]` the active rows.
         """
-        if self._survey is None:
-            return tensor
-        labels = self._labels()
+        return tensor if self._current is None else self._select(self._current, tensor)
+
+    def __repr__(self) -> str:
+        return f"Active(count={self.count})"
+
+    @torch.compiler.disable
+    def _count(self, current: CurrentBatch) -> int:
+        counts = current.follow(current.batch, self._number)
+        found = counts.found[counts.tasks.slots(self._number)]
+        return int(found.sum() if self._column is None else found[self._column])
+
+    @torch.compiler.disable
+    def _mask(self, current: CurrentBatch) -> Tensor | None:
+        labels = self._shown_labels(current)
+        return None if labels is None else of_column(labels.mask, self._column).clone()
+
+    @torch.compiler.disable
+    def _select(self, current: CurrentBatch, tensor: Tensor) -> Tensor:
+        labels = self._shown_labels(current)
         if labels is None:
             return tensor[:0]
-        shape = labels.shape[:-1] if labels.task.columns and labels.mask.ndim > 1 else labels.shape
+        shape = labels.shape[:-1] if labels.task.columns and len(labels.shape) > 1 else labels.shape
         dims = next((d for d in range(len(shape), 0, -1) if tensor.shape[:d] == shape[:d]), 0)
         if dims == 0:
             raise labels.task.error(
                 f"select needs a tensor that starts like the label's shape, {list(shape)}. "
                 f"Found {list(tensor.shape)}."
             )
-        if self._column is None:
-            return take(tensor, dims, labels.selection(dims)[0])
-        chosen = np.ravel(any_below(labels.of_column(self._column), dims))
-        return take(tensor, dims, index_of(chosen))
+        return labels.select(tensor, dims, self._column)
 
-    def __repr__(self) -> str:
-        return f"Active(count={self.count})"
-
-    def _labels(self) -> Labels | None:
-        labels = None if self._survey is None else self._survey.of(self._number)
+    def _shown_labels(self, current: CurrentBatch) -> Labels | None:
+        labels = current.follow(current.batch, self._number).of(self._number)
         if labels is not None and self._column is None:
-            labels.consulted = True
+            current.shown[self._number] = labels.counted_mask
         return labels
 
 
 class ActiveTasks(Mapping[str, Active]):
-    """`Active` by task name.
+    """`Active` by task or column name.
 
-    `current(number)` gives a survey that is up to date for that task. Without it the tasks are not
-    even asked for, since outside a Trainer that means building them again.
+    Outside a step the tasks are asked for only to list their names, since that builds them anew.
     """
 
     def __init__(
         self,
-        tasks: Callable[[], TaskSet],
-        current: Callable[[int], Survey | None] | None,
+        configure_tasks: Callable[[], Iterable[Task]],
+        current: CurrentBatch | None = None,
         always: bool = False,
     ) -> None:
-        self._tasks, self._current, self._always = tasks, current, always
+        self._configure_tasks, self._current, self._always = configure_tasks, current, always
 
-    @torch.compiler.disable
     def __getitem__(self, name: str) -> Active:
-        if self._current is None:
+        current = self._current
+        if current is None:
             return Active()
-        number, column = self._tasks().find(name)
-        return Active(self._current(number), number, column, self._always)
+        number, column = current.tasks.find(name)
+        if not torch.compiler.is_compiling():  # there, the call of the module has done this
+            current.follow(current.batch, number)
+        return Active(current, number, column, self._always)
 
     def __iter__(self) -> Iterator[str]:
         return (task.name for task in self._tasks().tasks)
 
     def __len__(self) -> int:
         return len(self._tasks().tasks)
+
+    def _tasks(self) -> TaskSet:
+        return TaskSet(self._configure_tasks()) if self._current is None else self._current.tasks

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from .shipped import Constant
-from .task import ElementwiseTask, Pick
+from .task import ElementwiseTask, Pick, checks_a_range, elementwise
+from .tensors import Constant
 
 
 class BinaryTask(ElementwiseTask):
@@ -39,6 +39,7 @@ class BinaryTask(ElementwiseTask):
         if not (values.isfinite() & (values >= 0)).all():
             raise self.error(f"pos_weight must be finite and not negative. Found {pos_weight}.")
 
+    @elementwise
     def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
         return binary_cross_entropy_with_logits(output, label, reduction="none")
 
@@ -48,16 +49,21 @@ class BinaryTask(ElementwiseTask):
     def predictions(self, probabilities: Tensor) -> Tensor:
         return (probabilities > 0.5).long()
 
+    @checks_a_range
     def check_labels(self, labels: np.ndarray) -> None:
         low, high = labels.min(), labels.max()
         if low < 0 or high > 1:
             raise self._not_a_label(low if low < 0 else high, "0 or 1 (or a probability)")
+
+    def _stack_key(self, label: Tensor) -> Hashable | None:
+        return super()._stack_key(label) if self.pos_weight is None else None
 
     def _losses(self, output: Tensor, label: Tensor, pick: Pick) -> Tensor:
         if self.pos_weight is None:
             return super()._losses(output, label, pick)
         weight = self.pos_weight.like(output)
         weight = weight.reshape(()) if weight.numel() == 1 else pick(weight)
+        label = label.to(output.dtype)
         return binary_cross_entropy_with_logits(output, label, reduction="none", pos_weight=weight)
 
     def _for_metrics(self, probabilities: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:

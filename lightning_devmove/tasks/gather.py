@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from ..batches.paths import Path, parse
-from .measure import Measurement, outputs_by_key, settle_softness
-from .shipped import Shipped
-from .survey import Survey
+from .label_counts import LabelCounts, count_labels
+from .labels import any_below, index_of, of_column
+from .losses import TaskLosses, outputs_by_key, sum_losses, vectors_shown_by
 from .task import Task
 from .task_set import TaskSet
+from .tensors import floats_like, index_on
 from .uids import read_uids
 
 Value = TypeVar("Value")
@@ -53,46 +54,53 @@ def gather_losses(
     Args:
         tasks: What to learn.
         outputs: Raw logits or values by output key. With one task, a bare tensor will do.
-        batch: Any nested batch. Labels on a device are read on the host, which costs a sync.
+        batch: Any nested batch. Labels on a device cost a sync, to read their counts.
         uid: The path of the rows' ids.
         combine: Turns `LossShares` into the loss, in place of their sum.
+
+    Example:
+        >>> from lightning_devmove import RegressionTask
+        >>> batch = {"logp": torch.tensor([1.0, torch.nan, 3.0])}
+        >>> gathered = gather_losses([RegressionTask("logp")], torch.zeros(3), batch)
+        >>> gathered.loss, gathered.counts
+        (tensor(5.), {'logp': 2})
     """
     task_set = TaskSet(tasks)
-    survey = Survey(task_set, batch)
-    if not any(survey.paths_found()):
-        raise task_set.no_label_error(batch)
+    counts = count_labels(task_set, batch, {})
+    if not counts.groups and not counts.has_label_path:
+        raise ValueError(f"The batch {task_set.missing_labels(batch)}")
     by_key = outputs_by_key(task_set, outputs)
-    measurement = Measurement(settle_softness(survey, by_key, batch), by_key)
-    loss = step_loss(measurement, measurement.survey.counts, 1.0, combine)
-    if loss is None:
-        loss = zero_through(by_key.values())
-    return Gathered(loss, measurement, batch, uid)
+    vectors = vectors_shown_by(by_key, counts, {})
+    if not counts.agrees_with(vectors):
+        counts = count_labels(task_set, batch, vectors)
+    losses = sum_losses(counts, by_key, {})
+    loss = weigh(losses, counts.divisors, 1.0, combine)
+    return Gathered(zero_through(by_key.values()) if loss is None else loss, losses, batch, uid)
 
 
-def loss_factors(tasks: TaskSet, totals: np.ndarray, scale: float) -> np.ndarray:
-    """What each slot's summed loss is multiplied by."""
-    return np.divide(tasks.weights() * scale, totals, out=np.zeros(len(totals)), where=totals > 0)
+def shares_of(numerators: np.ndarray | float, totals: np.ndarray) -> np.ndarray:
+    """`numerators / totals`, and 0 for a slot without labels."""
+    return numerators / np.where(totals > 0, totals, np.inf)
 
 
-def step_loss(
-    measurement: Measurement, totals: np.ndarray, scale: float, combine: Combine | None
+def weigh(
+    losses: TaskLosses, totals: np.ndarray, scale: float, combine: Combine | None
 ) -> Tensor | None:
-    """This batch's part of the loss of a step whose counts are `totals`, times `scale`."""
-    survey = measurement.survey
-    if not measurement.parts:
+    """This batch's part of the loss of a step whose divisors are `totals`, times `scale`."""
+    counts, sums = losses.counts, losses.sums
+    if sums is None:
         return None
-    factors = loss_factors(survey.tasks, totals, scale if combine is None else 1.0)
-    if survey.factors is None or not np.array_equal(survey.factors.host, factors):
-        survey.factors = Shipped(factors)
+    factors = shares_of(counts.tasks.weights(), totals)
+    if combine is None and len(factors) == 1:
+        return sums.squeeze(0) * (factors.item() * scale)
     if combine is None:
-        return measurement.weighted(survey.factors)
-    sums = measurement.sums_with_graph()
-    assert sums is not None
-    losses, slots = sums * survey.factors.on(sums.device), np.flatnonzero(survey.counts)
+        return (sums * floats_like(factors * scale, sums)).sum()
+    slots = np.flatnonzero(counts.divisors)
+    index = index_on(tuple(slots.tolist()), sums.device)
     shares = LossShares(
-        [survey.tasks.names[slot] for slot in slots],
-        losses.index_select(0, Shipped(slots).on(sums.device)).to(measurement.dtype),
-        Shipped(survey.counts[slots] / totals[slots]).on(sums.device).to(measurement.dtype),
+        [counts.tasks.names[slot] for slot in slots],
+        (sums * floats_like(factors, sums)).index_select(0, index),
+        floats_like(counts.divisors[slots] / totals[slots], sums),
     )
     return combine(shares) * scale
 
@@ -113,26 +121,24 @@ class Gathered:
         loss: The value to back-propagate. Terms may be added to it.
     """
 
-    def __init__(self, loss: Tensor, measurement: Measurement, batch: Any, uid: Path | None):
+    def __init__(self, loss: Tensor, losses: TaskLosses, batch: Any, uid: Path | None) -> None:
         self.loss = loss
-        self._measurement, self._survey = measurement, measurement.survey
-        self._batch, self._uid = batch, uid
+        self._losses, self._batch, self._uid = losses, batch, uid
+        self._counts: LabelCounts = losses.counts
         self._rows: dict[int, tuple[Tensor, Tensor]] = {}
 
     @cached_property
     def losses(self) -> dict[str, Tensor]:
         """Each task's mean loss in this batch, unweighted and differentiable."""
-        sums, counts = self._measurement.sums_with_graph(), self._survey.counts
-        if sums is None:
+        if (sums := self._losses.sums) is None:
             return {}
-        divisors = Shipped(np.where(counts > 0, counts, np.inf)).on(sums.device)
-        means = (sums / divisors).to(self._measurement.dtype).unbind()
+        means = (sums * floats_like(shares_of(1.0, self._counts.divisors), sums)).unbind()
         return {name: means[slot] for name, slot in self._slots.items()}
 
     @cached_property
     def counts(self) -> dict[str, float]:
         """What each mean was divided by: labels, rows, or the sum of their weights."""
-        counts = [int(c) if c.is_integer() else c for c in self._survey.counts.tolist()]
+        counts = [int(c) if c.is_integer() else c for c in self._counts.divisors.tolist()]
         return {name: counts[slot] for name, slot in self._slots.items()}
 
     @property
@@ -155,32 +161,33 @@ class Gathered:
 
     @cached_property
     def _slots(self) -> dict[str, int]:
-        names = self._survey.tasks.names
-        return {names[slot]: slot for slot in np.flatnonzero(self._survey.found).tolist()}
+        names = self._counts.tasks.names
+        return {names[slot]: slot for slot in np.flatnonzero(self._counts.found).tolist()}
 
     def _active(self, name: str, which: int) -> Tensor:
-        number, column = self._survey.tasks.find(name)
-        labels = self._survey.of(number)
+        number, column = self._counts.tasks.find(name)
+        labels = self._counts.of(number)
         assert labels is not None
         if number not in self._rows:
-            output, golds = self._measurement.on_active_rows(number)
+            output, golds = self._losses.fit(labels).on_active_rows()
             self._rows[number] = labels.task.probabilities(output), golds
         values = self._rows[number][which]
-        if column is None or labels.mask.ndim == 1:
+        if column is None or len(labels.shape) == 1:
             return values
-        rows = np.flatnonzero(labels.active_rows(column)[labels.active_rows()])
-        values = values.select(labels.mask.ndim - 1, column)
-        return values.index_select(0, Shipped(rows).on(values.device))
+        labels = labels.on(values.device)
+        has_column = any_below(of_column(labels.select(labels.mask, 1), column), 1)
+        index = index_of(has_column, labels.selected_count(1, column))
+        return values.select(len(labels.shape) - 1, column).index_select(0, index)
 
     def _uids_of(self, name: str) -> list[Any]:
-        number, column = self._survey.tasks.find(name)
-        labels = self._survey.of(number)
+        number, column = self._counts.tasks.find(name)
+        labels = self._counts.of(number)
         assert labels is not None
-        rows = np.flatnonzero(labels.active_rows(column)).tolist()
+        rows = np.flatnonzero(any_below(labels.host_mask(column), 1)).tolist()
         path = labels.task.uid or self._uid
         if path is None:
             return rows
-        uids = read_uids(self._batch, parse(path), len(labels.mask))
+        uids = read_uids(self._batch, parse(path), labels.shape[0])
         return [uids[row] for row in rows]
 
 

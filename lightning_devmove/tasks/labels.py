@@ -1,159 +1,107 @@
-"""Where one task's labels are in one batch, worked out and checked on the host."""
+"""One task's labels in one batch: where they are, and how to pick them without a sync."""
 
 from __future__ import annotations
 
 import math
-from functools import cached_property
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .binary import BinaryTask
-from .multiclass import MulticlassTask
-from .regression import RegressionTask
-from .shipped import Shipped
 from .task import Shape, Task, same_bar_trailing_one
+from .tensors import at_least_float32, to_device, to_host_array
 
-BULKY_POSITIONS = 1 << 16
-
-
-def find_present(task: Task, values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind != "f":
-        if task.ignore_index is None:
-            return np.ones(values.shape, dtype=bool)
-        return values != task.ignore_index
-    present = values == values
-    if task.ignore_index is not None:
-        present &= values != task.ignore_index
-    return present
+Array = TypeVar("Array", np.ndarray, Tensor)
 
 
+@dataclass(eq=False, slots=True)
 class Labels:
-    """A *position* holds one label, or none; an *entry* is a position that has one.
+    """The labels of one task, or of a stack of alike tasks. It is not changed once counted.
+
+    A *position* holds one label or none, and an *entry* is a position that has one. The counts
+    are known on the host. The mask is made from `label`, on its device.
 
     Attributes:
-        mask: True at each entry. It has the label's shape, less the classes of a soft label.
-        is_bulky: Whether listing the entries would cost the host more than masking costs a device.
-        found: The number of entries, by column.
-        counts: What each column's summed loss is divided by.
+        task: The task, or the first of the stack.
+        numbers: The places of its tasks in their `TaskSet`.
+        label: Positions first. A stack's is `[tasks, rows]`; a vector label's vectors come last.
+        is_vector: Whether each label is a vector, as a soft label is.
+        weights: Sample weights, as the batch holds them.
+        rows: The only rows that may have entries; None for all.
+        counted_mask: The mask as it was when counted, on the device where that was done.
+        found: The number of entries in each column, or in each task of a stack.
+        entry_count: The sum of `found`.
+        divisors: What each column's summed loss is divided by.
+        highest: The greatest label of each task, to be held against its output's classes.
     """
 
-    def __init__(
-        self,
-        task: Task,
-        values: np.ndarray,
-        sample_weights: np.ndarray | None = None,
-        rows: np.ndarray | None = None,
-        soft: bool | None = None,
-        first_slot: int = 0,
-    ) -> None:
-        self.task = task
-        self.soft = False
-        if values.ndim == 0:
-            values = values.reshape(1)
-        mask = find_present(task, values)
-        if isinstance(task, MulticlassTask) and values.dtype.kind == "f":
-            self.soft = task.looks_soft(values, mask) if soft is None else soft
-            if self.soft:
-                mask, values = (
-                    np.asarray(mask.any(task.class_dim)),
-                    np.moveaxis(values, task.class_dim, -1),
-                )
-        self._check_columns(mask.shape)
-        if rows is not None:
-            if len(rows) != len(mask):
-                raise task.error(f"{len(mask)} rows must be marked. Found {len(rows)} marks.")
-            mask = mask & _along_rows(rows, mask.ndim)
-        self.mask = mask
-        self.shape: Shape = mask.shape
-        self.count = int(np.count_nonzero(mask))
+    task: Task
+    numbers: list[int]
+    label: Tensor
+    is_vector: bool
+    weights: Tensor | None
+    rows: np.ndarray | None
+    counted_mask: Tensor
+    found: np.ndarray
+    entry_count: int
+    divisors: np.ndarray
+    highest: list[float]
+    _mask: Tensor | None = None
+    _index: Tensor | None = None
 
-        self._first_slot = first_slot
-        self.is_bulky = mask.size >= BULKY_POSITIONS and self._has_plain_loss(
-            values, sample_weights
-        )
-        if self.is_bulky:
-            # Zero is a valid label, and the extremes are all that the checks need.
-            kept = values * mask
-            entries = np.array([np.fmin.reduce(kept, None), np.fmax.reduce(kept, None)])
-        else:
-            entries = values.reshape(mask.size, *values.shape[mask.ndim :])
-            entries = entries if self.index is None else entries.take(self.index.host, axis=0)
-        self.highest_class = 0
-        if self.count:
-            task.check_labels(entries)
-            if isinstance(task, MulticlassTask) and not self.soft:
-                self.highest_class = int(entries.max())
+    @property
+    def shape(self) -> torch.Size:
+        return self.counted_mask.shape
 
-        self.found = self._by_column(None)
-        self.sample_weights = None if sample_weights is None else self._per_entry(sample_weights)
-        self.counts = self._denominators(entries)
+    @property
+    def is_dense(self) -> bool:
+        return self.entry_count == self.counted_mask.numel()
 
-        # Set once a model has looked, after which it may return outputs for the entries alone.
-        self.consulted = False
-        self._selections: dict[int, tuple[Shipped | None, Shipped | None, Shape]] = {}
+    @property
+    def mask(self) -> Tensor:
+        """True at each entry."""
+        if self._mask is None:
+            if self.counted_mask.device == self.label.device:
+                self._mask = self.counted_mask
+            else:
+                self._mask = find_entries(self.task, self.label, self.is_vector, self.rows)
+        return self._mask
 
-    @cached_property
-    def index(self) -> Shipped | None:
+    @property
+    def index(self) -> Tensor | None:
         """The entries' places in the flattened mask; None if every position is an entry."""
-        return None if self.count == self.mask.size else Shipped(self.mask.ravel().nonzero()[0])
+        if self._index is None and not self.is_dense:
+            self._index = index_of(self.mask, self.entry_count)
+        return self._index
 
-    @cached_property
-    def columns(self) -> np.ndarray | None:
-        """Each entry's column; None with fewer than two."""
-        if (width := len(self.task.names)) == 1:
-            return None
-        places = self.places()
-        return places - places // width * width  # several times faster than `%`
+    def with_tensors(self, label: Tensor, weights: Tensor | None) -> Labels:
+        """The same labels, in tensors that have been moved or widened."""
+        return replace(self, label=label, weights=weights, _mask=None, _index=None)
 
-    @cached_property
-    def column_slots(self) -> Shipped:
-        return Shipped(np.arange(self._first_slot, self._first_slot + len(self.task.names)))
+    def on(self, device: torch.device) -> Labels:
+        """Labels may have been kept on the host, and outputs may be on several devices."""
+        if self.label.device == device:
+            return self
+        return self.with_tensors(to_device(self.label, device), self.weights)
 
-    @cached_property
-    def slots(self) -> Shipped:
-        """Each entry's slot, or the one slot of them all."""
-        return (
-            self.column_slots if self.columns is None else Shipped(self.columns + self._first_slot)
-        )
+    def member(self, place: int, task: Task, label: Tensor) -> Labels:
+        """One task of a stack by itself, given its own label."""
+        found, mask = self.found[place : place + 1], self.counted_mask[place].view(label.shape)
+        counts = found, int(found[0]), found, self.highest[place : place + 1]
+        return Labels(task, [self.numbers[place]], label, False, None, None, mask, *counts)
 
-    @cached_property
-    def shipped_mask(self) -> Shipped:
-        return Shipped(self.mask)
-
-    def places(self) -> np.ndarray:
-        return np.arange(self.mask.size) if self.index is None else self.index.host
-
-    def mask_on(self, device: torch.device) -> Tensor:
-        """From whichever of the mask and the index has been sent there."""
-        if self.is_bulky:
-            return self.shipped_mask.on(device).clone()
-        mask = torch.full((self.mask.size,), self.index is None, dtype=torch.bool, device=device)
-        if self.index is not None:
-            mask.index_fill_(0, self.index.on(device), True)
-        return mask.view(self.shape)
-
-    def of_column(self, column: int | None) -> np.ndarray:
-        return self.mask if column is None or self.mask.ndim == 1 else self.mask[..., column]
-
-    def active_rows(self, column: int | None = None) -> np.ndarray:
-        return any_below(self.of_column(column), 1)
+    def sum_by_column(self, values: Tensor) -> Tensor:
+        """From a value at each position to one for each column."""
+        return sum_by_column(values, len(self.found), len(self.numbers) > 1)
 
     def pick(self, tensor: Tensor) -> Tensor:
         """The entries of a tensor whose leading dimensions are the positions."""
-        return take(tensor, len(self.shape), self.index)
-
-    def pick_label(self, label: Tensor) -> Tensor:
-        return self.pick(self.by_position(label))
-
-    def by_position(self, label: Tensor) -> Tensor:
-        if isinstance(self.task, MulticlassTask) and self.soft:
-            return label.movedim(self.task.class_dim, -1)
-        return label if label.ndim else label.reshape(1)
+        return take(tensor, self.counted_mask.ndim, self.index)
 
     def spread(self, weights: Tensor) -> Tensor:
-        """Broadcast `weights` against the label."""
+        """Broadcast a loss's own weights against the positions."""
         try:
             return weights.broadcast_to(self.shape)
         except RuntimeError:
@@ -162,102 +110,97 @@ class Labels:
                 f"Found {list(weights.shape)}."
             ) from None
 
-    def selection(self, dims: int) -> tuple[Shipped | None, Shipped | None, Shape]:
-        """Select along the first `dims` dimensions wherever a label lies below.
+    def weight_by_position(self) -> Tensor | None:
+        if self.weights is None:
+            return None
+        weights = to_device(self.weights.detach(), self.label.device)
+        return spread_sample_weights(self.task, weights, self.shape).broadcast_to(self.shape)
 
-        Returns the index that does so, the entries' index in the result, and its shape.
-        """
-        if dims not in self._selections:
-            rest = self.shape[dims:]
-            if math.prod(rest) == 1:
-                self._selections[dims] = self.index, None, (self.count, *rest)
-            else:
-                grid = self.mask.reshape(-1, math.prod(rest))
-                chosen = any_below(grid, 1)
-                inner = grid[chosen]
-                self._selections[dims] = index_of(chosen), index_of(inner), (len(inner), *rest)
-        return self._selections[dims]
+    def host_mask(self, column: int | None = None) -> np.ndarray:
+        return of_column(to_host_array(self.counted_mask), column)
 
-    def _has_plain_loss(self, values: np.ndarray, sample_weights: np.ndarray | None) -> bool:
-        """Whether the loss may be computed at every position, and masked afterwards."""
-        task = self.task
-        if task.loss is not None or sample_weights is not None:
-            return False
-        if type(task) is MulticlassTask:
-            return (
-                task.class_dim == 1
-                and values.ndim > 1
-                and values.dtype.kind != "f"
-                and not task.class_weight
-            )
-        return type(task) in (BinaryTask, RegressionTask)
+    def selected_count(self, dims: int, column: int | None = None) -> int:
+        """How many places along the first `dims` dimensions have an entry below them."""
+        if column is None and math.prod(self.shape[dims:]) == 1:
+            return self.entry_count
+        return int(np.count_nonzero(any_below(self.host_mask(column), dims)))
 
-    def _check_columns(self, shape: Shape) -> None:
-        width = len(self.task.names)
-        if width > 1 and (len(shape) < 2 or shape[-1] != width):
-            raise self.task.error(
-                f"the label must have shape [rows, ..., {width}], one entry for each column. "
-                f"Found {list(shape)}."
-            )
-        if width == 1 and self.task.columns is not None and len(shape) > 1 and shape[-1] != 1:
-            raise self.task.error(f"the label must have 1 column. Found shape {list(shape)}.")
-
-    def _by_column(self, weights: np.ndarray | None) -> np.ndarray:
-        if self.is_bulky and weights is None and (width := len(self.task.names)) > 1:
-            return self.mask.reshape(-1, width).sum(axis=0, dtype=np.int32)
-        if self.columns is not None:
-            return np.bincount(self.columns, weights, len(self.task.names))
-        return np.array([self.count if weights is None else weights.sum()])
-
-    def _per_entry(self, weights: np.ndarray) -> Shipped:
-        if same_bar_trailing_one(weights.shape, self.shape):
-            weights = weights.reshape(self.shape)
-        elif weights.shape in (self.shape[:1], (self.shape[0], 1)):
-            weights = np.broadcast_to(_along_rows(weights, self.mask.ndim), self.shape)
-        else:
-            raise self.task.error(
-                f"sample_weight must have one value for each row, [{self.shape[0]}], or for each "
-                f"label, {list(self.shape)}. Found shape {list(weights.shape)}."
-            )
-        weights = weights[self.mask].astype(np.float64)
-        if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
-            raise self.task.error(
-                f"sample_weight must be finite and not negative. Found {weights[bad][0]:g}."
-            )
-        return Shipped(weights)
-
-    def _denominators(self, entries: np.ndarray) -> np.ndarray:
-        task = self.task
-        weights = None if self.sample_weights is None else self.sample_weights.host
-        # As in torch, class weights enter the divisor only when the labels are classes.
-        if isinstance(task, MulticlassTask) and task.class_weight is not None and not self.soft:
-            task.check_classes(self.highest_class, len(task.class_weight.host))
-            by_class = task.class_weight.host.numpy()[entries.astype(np.intp)]
-            weights = by_class if weights is None else weights * by_class
-        if task.average_over == "rows" and self.count:
-            # Each entry counts for its share of its row, so that a row counts once.
-            grid = self.mask.reshape(self.shape[0], -1, len(task.names))
-            if weights is None:
-                return grid.any(axis=1).sum(axis=0)
-            in_row = np.broadcast_to(grid.sum(axis=1, keepdims=True), grid.shape)[grid]
-            weights = weights / in_row
-        return self.found if weights is None else self._by_column(weights)
+    def select(self, tensor: Tensor, dims: int, column: int | None = None) -> Tensor:
+        """Flatten the first `dims` dimensions, and keep the places that have an entry below."""
+        if column is None and math.prod(self.shape[dims:]) == 1:
+            return take(tensor, dims, self.index)
+        chosen = any_below(of_column(self.mask, column), dims)
+        count = self.selected_count(dims, column)
+        return take(tensor, dims, None if count == chosen.numel() else index_of(chosen, count))
 
 
-def any_below(mask: np.ndarray, dims: int) -> np.ndarray:
-    return np.asarray(mask.any(axis=tuple(range(dims, mask.ndim))))
+def find_entries(task: Task, label: Any, is_vector: bool, rows: np.ndarray | None) -> Any:
+    """The mask of a host array, or of a tensor on any device."""
+    if isinstance(label, Tensor):
+        # A narrower dtype would wrap or round `ignore_index` before comparing.
+        is_float = label.is_floating_point()
+        label = at_least_float32(label) if is_float else label.long()
+    else:
+        is_float = label.dtype.kind == "f"
+    if task.ignore_index is None:
+        mask = label == label
+    else:
+        mask = label != task.ignore_index
+        if is_float:
+            mask &= label == label
+    if is_vector:
+        mask = mask.any(-1)
+    if rows is not None:
+        kept: Any = to_device(rows, mask.device) if isinstance(mask, Tensor) else rows
+        mask &= along_rows(kept, mask.ndim)
+    return mask
 
 
-def index_of(mask: np.ndarray) -> Shipped | None:
-    return None if mask.all() else Shipped(np.flatnonzero(mask))
+def sum_by_column(values: Array, width: int, is_stack: bool, **options: Any) -> Array:
+    if is_stack:
+        return values.sum(1, **options)
+    if values.ndim != 2 or values.shape[1] != width:
+        values = values.reshape(-1, width)
+    return values.sum(0, **options)
 
 
-def take(tensor: Tensor, dims: int, index: Shipped | None) -> Tensor:
+def spread_sample_weights(task: Task, weights: Array, shape: Shape) -> Array:
+    """Sample weights in a shape that broadcasts against the positions."""
+    if same_bar_trailing_one(tuple(weights.shape), tuple(shape)):
+        return weights.reshape(shape)
+    if weights.shape in (shape[:1], (shape[0], 1)):
+        return along_rows(weights, len(shape))
+    raise task.error(
+        f"sample_weight must have one value for each row, [{shape[0]}], or for each "
+        f"label, {list(shape)}. Found shape {list(weights.shape)}."
+    )
+
+
+def index_of(mask: Tensor, count: int) -> Tensor:
+    """The flat places where `mask` is true. Knowing their `count` spares the sync."""
+    if mask.is_cpu:
+        return torch.from_numpy(np.flatnonzero(mask.numpy()))  # several times quicker than torch
+    if mask.is_mps:  # which lacks nonzero_static
+        return mask.reshape(-1).nonzero().view(-1)
+    return torch.nonzero_static(mask.reshape(-1), size=count, fill_value=0).view(-1)
+
+
+def take(tensor: Tensor, dims: int, index: Tensor | None) -> Tensor:
     """Flatten the first `dims` dimensions and keep the places in `index`."""
     if dims > 1:
         tensor = tensor.flatten(0, dims - 1)
-    return tensor if index is None else torch.index_select(tensor, 0, index.on(tensor.device))
+    return tensor if index is None else tensor.index_select(0, to_device(index, tensor.device))
 
 
-def _along_rows(values: np.ndarray, ndim: int) -> np.ndarray:
-    return values.reshape(-1, *[1] * (ndim - 1))
+def any_below(mask: Array, dims: int) -> Array:
+    if dims >= mask.ndim:
+        return mask
+    return mask.reshape(*mask.shape[:dims], math.prod(mask.shape[dims:])).any(-1)  # type: ignore[return-value]
+
+
+def of_column(mask: Array, column: int | None) -> Array:
+    return mask if column is None or mask.ndim == 1 else mask[..., column]
+
+
+def along_rows(values: Array, ndim: int) -> Array:
+    return values.reshape(len(values), *[1] * (ndim - 1))

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from .shipped import Constant
-from .task import Pick, Shape, Task, same_bar_trailing_one
+from .task import Pick, Shape, Task, checks_a_range, elementwise, same_bar_trailing_one
+from .tensors import Constant, index_on, to_host_array
+
+_IGNORED_BY_TORCH = -100
+# Past this many logits a task, copying them costs more than stacking saves.
+_MOST_STACKED_LOGITS = 16384
 
 
 class MulticlassTask(Task):
@@ -50,6 +56,7 @@ class MulticlassTask(Task):
                     f"Found {class_weight}."
                 )
 
+    @elementwise
     def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
         weight = None if self.class_weight is None else self.class_weight.like(output)
         return cross_entropy(
@@ -62,6 +69,7 @@ class MulticlassTask(Task):
     def predictions(self, probabilities: Tensor) -> Tensor:
         return probabilities.argmax(-1)
 
+    @checks_a_range
     def check_labels(self, labels: np.ndarray) -> None:
         if labels.ndim == 2:
             if (bad := ~((labels >= 0) & (labels <= 1))).any():
@@ -88,7 +96,49 @@ class MulticlassTask(Task):
         fits = same_bar_trailing_one(output.shape[:-1], shape)
         return output.reshape(*shape, output.shape[-1]) if fits else None
 
-    def check_classes(self, highest: int, classes: int) -> None:
+    @property
+    def _vector_dim(self) -> int:  # type: ignore[override]
+        return self.class_dim
+
+    def _may_be_vectors(self, label: Tensor) -> bool:
+        has_room = label.ndim >= (2 if self.columns is None else 3)
+        return has_room and label.is_floating_point() and label.shape[self.class_dim] > 1
+
+    def _looks_like_vectors(self, label: Tensor) -> bool:
+        """A guess, which only `self.active` goes by, and only until the first output."""
+        values = to_host_array(label)
+        present = (values == values) & (values != self.ignore_index)
+        found = values[present]
+        if found.size == 0 or found.min() < 0 or found.max() > 1:
+            return False
+        if (found != found.round()).any():
+            return True
+        return bool((values.sum(self.class_dim)[present.any(self.class_dim)] == 1).all())
+
+    def _entry_weights(self, entries: np.ndarray) -> np.ndarray | None:
+        # As in torch, class weights enter the divisor only when the labels are classes.
+        if self.class_weight is None or entries.ndim > 1:
+            return None
+        self._check_classes(entries.max(), len(self.class_weight.host))
+        return self.class_weight.host.numpy()[entries.astype(np.intp)]
+
+    def _is_counted_by_extremes(self, label: Tensor) -> bool:
+        is_plain = self.class_weight is None and not label.is_floating_point()
+        return is_plain and super()._is_counted_by_extremes(label)
+
+    def _stack_key(self, label: Tensor) -> Hashable | None:
+        is_plain = self.class_weight is None and not self.label_smoothing
+        return super()._stack_key(label) if is_plain else None
+
+    def _check_output(self, output: Tensor, labels: Tensor | float) -> None:
+        classes = output.shape[-1]
+        self._check_classes(0 if isinstance(labels, Tensor) else labels, classes)
+        if isinstance(labels, Tensor) and labels.shape[-1] != classes:
+            raise self.error(
+                f"a soft label must have the output's {classes} classes. Found {labels.shape[-1]}."
+            )
+
+    def _check_classes(self, highest: float, classes: int) -> None:
         """On the host, since on a GPU a class out of range is an assert that kills the process."""
         if highest >= classes:
             raise self._not_a_label(highest, f"one of {classes} classes, from 0 to {classes - 1}")
@@ -100,29 +150,52 @@ class MulticlassTask(Task):
                 f"Found {len(self.class_weight.host)}."
             )
 
-    def looks_soft(self, values: np.ndarray, present: np.ndarray) -> bool:
-        """Tell `[B, C]` probabilities from `[B, T]` classes stored as floats, without an output.
-
-        This only has to serve until the first output is seen, which settles it.
-        """
-        if values.ndim < (2 if self.columns is None else 3) or values.shape[self.class_dim] < 2:
-            return False
-        found = values[present]
-        if found.size == 0 or found.min() < 0 or found.max() > 1:
-            return False
-        if (found != found.round()).any():
-            return True
-        return bool((values.sum(self.class_dim)[present.any(self.class_dim)] == 1).all())
-
     def _losses(self, output: Tensor, label: Tensor, pick: Pick) -> Tensor:
+        label = label.long() if label.ndim == 1 else label.to(output.dtype)
         losses = super()._losses(output, label, pick)
         if self.loss is None or self.class_weight is None or losses.shape != output.shape[:1]:
             return losses
         weight = self.class_weight.like(output)
         return losses * (weight[label] if label.ndim == 1 else (weight * label).sum(-1))
 
-    def _label_for_loss(self, label: Tensor, output: Tensor) -> Tensor:
-        return label.long() if label.ndim == 1 else label.to(output.dtype)
+    def _masked_losses(
+        self, output: Tensor, label: Tensor, mask: Tensor | None, spread: Pick
+    ) -> Tensor:
+        is_soft, shape = label.ndim == output.ndim, output.shape[:-1]
+        label = label.to(output.dtype) if is_soft else label.long()
+        if mask is not None:
+            holes = ~mask.unsqueeze(-1)
+            output = _without_gradient_at(holes, output)
+            label = label.masked_fill(holes, 0) if is_soft else label.where(mask, _IGNORED_BY_TORCH)
+        # Either way round, the classes get to dimension 1 without a copy.
+        if output.stride(-1) == 1:
+            output, label = output.flatten(0, -2), label.flatten(0, len(shape) - 1)
+        else:
+            output, label = output.movedim(-1, 1), label.movedim(-1, 1) if is_soft else label
+        losses = self.default_loss(output, label).view(shape)
+        return losses.where(mask, 0) if is_soft and mask is not None else losses
+
+    def _stack_outputs(
+        self, outputs: list[Tensor | None], rows: int, highest: list[float]
+    ) -> Tensor | None:
+        """Heads of different widths are padded with classes of probability zero."""
+        first = next(output for output in outputs if output is not None)
+        filler = first.new_zeros(rows, 2)
+        given = [filler if output is None else output for output in outputs]
+        shapes, dtype, device = [output.shape for output in given], first.dtype, first.device
+        if any(len(s) != 2 or s[0] != rows or s[1] <= max(1, h) for s, h in zip(shapes, highest)):
+            return None  # each task by itself will cope, or report what is wrong
+        widths = tuple([shape[1] for shape in shapes])
+        if (
+            max(widths) * rows > _MOST_STACKED_LOGITS
+            or type(self).align is not MulticlassTask.align
+        ):
+            return None
+        if any(output.dtype is not dtype or output.device != device for output in given):
+            return None
+        by_class = torch.cat([*given, first.new_full((rows, 1), -torch.inf)], 1).t().contiguous()
+        padded = by_class.index_select(0, _padded_classes(widths, device))
+        return padded.view(len(widths), max(widths), rows).transpose(1, 2)
 
     def _for_metrics(self, probabilities: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
         return probabilities, label.long() if label.ndim == 1 else label.argmax(-1)
@@ -131,3 +204,25 @@ class MulticlassTask(Task):
         dims: list[Any] = list(shape)
         dims.insert(1 if self.class_dim == 1 else len(dims), "classes")
         return f"shape [{', '.join(map(str, dims))}] (class_dim={self.class_dim})"
+
+
+def _without_gradient_at(holes: Tensor, logits: Tensor) -> Tensor:
+    """NaN logits at a hole leave the loss alone, but would make their own gradient NaN.
+
+    Clearing that in place takes less time and memory than a cleaned copy of the logits.
+    """
+    if not logits.requires_grad:
+        return logits
+    own = logits.view_as(logits)  # so that only this loss's gradient meets the hook
+    own.register_hook(
+        lambda gradient: None if gradient is None else gradient.masked_fill_(holes, 0)
+    )
+    return own
+
+
+@functools.lru_cache(maxsize=16)
+def _padded_classes(widths: tuple[int, ...], device: torch.device) -> Tensor:
+    """By head and class, the place of its logit once the heads stand side by side."""
+    sizes, classes = np.array(widths)[:, None], np.arange(max(widths))
+    places = np.where(classes < sizes, sizes.cumsum(axis=0) - sizes + classes, sum(widths))
+    return index_on(tuple(places.ravel().tolist()), device)

@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from .shipped import widest_float
-from .task import ElementwiseTask
+from .task import ElementwiseTask, checks_a_range, elementwise
+from .tensors import widest_float
 
 
 class RegressionTask(ElementwiseTask):
@@ -23,9 +23,11 @@ class RegressionTask(ElementwiseTask):
     def __init__(self, name: str, *, ignore_index: float | None = None, **kwargs: Any) -> None:
         super().__init__(name, ignore_index=ignore_index, **kwargs)
 
+    @elementwise
     def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
         return mse_loss(output, label, reduction="none")
 
+    @checks_a_range
     def check_labels(self, labels: np.ndarray) -> None:
         if labels.dtype.kind == "f" and (infinite := np.isinf(labels)).any():
             raise self._not_a_label(labels[infinite][0], "finite, not infinite")

@@ -5,16 +5,26 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .binary import BinaryTask
-from .marks import SliceIndicator
 from .multiclass import MulticlassTask
-from .shipped import Constant
-from .task import Task
+from .task import RowMarker, Task
+from .tensors import Constant
 
 BASE = "base"
+
+
+class SliceIndicator(BinaryTask):
+    """Its label is whether `where` marks the row, in batches that hold the path `label`."""
+
+    def _label_and_rows(
+        self, source: Tensor, slice_masks: Mapping[RowMarker, np.ndarray]
+    ) -> tuple[Tensor, None]:
+        assert self.where is not None
+        return torch.from_numpy(slice_masks[self.where]), None
 
 
 class SliceAwareHead(nn.Module):

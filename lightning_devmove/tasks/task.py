@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,26 @@ Shape = tuple[int, ...]
 RowMarker = Callable[[Any], Any]
 # Maps a tensor that broadcasts to the label onto the positions whose losses are computed.
 Pick = Callable[[Tensor], Tensor]
+Method = TypeVar("Method")
+
+_ELEMENTWISE: set[Any] = set()
+_CHECKS_A_RANGE: set[Any] = set()
+
+
+def elementwise(default_loss: Method) -> Method:
+    """Marks a loss in which no entry affects another, so that holes may be masked after it.
+
+    The mark is on the function: a subclass that overrides it gets the labelled entries alone, and
+    one that overrides anything else keeps the quick paths.
+    """
+    _ELEMENTWISE.add(default_loss)
+    return default_loss
+
+
+def checks_a_range(check_labels: Method) -> Method:
+    """Marks a check that zero passes, and for which the least and greatest label will do."""
+    _CHECKS_A_RANGE.add(check_labels)
+    return check_labels
 
 
 class Task(RemembersArguments):
@@ -99,6 +119,7 @@ class Task(RemembersArguments):
     def predictions(self, probabilities: Tensor) -> Tensor:
         return probabilities
 
+    @checks_a_range
     def check_labels(self, labels: np.ndarray) -> None:
         """Raise `self.error(...)` for a bad value. `labels` holds at least one, none missing."""
 
@@ -133,7 +154,51 @@ class Task(RemembersArguments):
         columns = "" if self.columns is None else f", columns={len(self.columns)}"
         return f"{type(self).__name__}({self.name!r}{columns})"
 
-    # The rest is what the built-in kinds share with the gathering code.
+    # The engine asks a task three things, and never its type. First: what do its labels count?
+
+    _vector_dim = -1
+
+    def _label_and_rows(
+        self, source: Tensor, slice_masks: Mapping[RowMarker, np.ndarray]
+    ) -> tuple[Tensor, np.ndarray | None]:
+        """The label, given the tensor at its path, and the only rows on which it is active."""
+        return source, None if self.where is None else slice_masks[self.where]
+
+    def _may_be_vectors(self, label: Tensor) -> bool:
+        """Whether only an output can tell if `_vector_dim` holds positions or one vector."""
+        return False
+
+    def _looks_like_vectors(self, label: Tensor) -> bool:
+        return False
+
+    def _entry_weights(self, entries: np.ndarray) -> np.ndarray | None:
+        """What each entry counts for, before sample weights; None if all count 1."""
+        return None
+
+    def _is_counted_by_extremes(self, label: Tensor) -> bool:
+        """Whether the mask and the range of the labels are all that counting needs."""
+        return self.average_over == "labels" and type(self).check_labels in _CHECKS_A_RANGE
+
+    def _stack_key(self, label: Tensor) -> Hashable | None:
+        """What tasks must share to be computed as one; None for a task that stays alone."""
+        shape, kind = label.shape, type(self)
+        if self.columns or self.sample_weight or self.where or self.slices:
+            return None
+        if not (len(shape) == 1 or shape[1:] == (1,)) or not self._has_elementwise_loss:
+            return None
+        if kind.check_labels not in _CHECKS_A_RANGE:
+            return None
+        methods = kind.default_loss, kind.check_labels, kind.align
+        return methods, self.ignore_index, shape, label.dtype, label.device
+
+    # Second: what is its loss?
+
+    @property
+    def _has_elementwise_loss(self) -> bool:
+        return self.loss is None and type(self).default_loss in _ELEMENTWISE
+
+    def _check_output(self, output: Tensor, labels: Tensor | float) -> None:
+        """Raise if an aligned output cannot answer vector labels, or a greatest label."""
 
     def _losses(self, output: Tensor, label: Tensor, pick: Pick) -> Tensor:
         """The unreduced losses, before sample weights."""
@@ -143,8 +208,33 @@ class Task(RemembersArguments):
             self._place_loss(self.loss, output)
         return self.loss(output, label)
 
-    def _label_for_loss(self, label: Tensor, output: Tensor) -> Tensor:
-        return label
+    def _masked_losses(
+        self, output: Tensor, label: Tensor, mask: Tensor | None, spread: Pick
+    ) -> Tensor:
+        """The loss at every position, with 0 and no gradient at a hole, whatever the output."""
+        if mask is None:
+            return self._losses(output, label, spread)
+        label = label.to(output.dtype).where(mask, 0)
+        return self._losses(output.where(mask, 0), label, spread) * mask
+
+    def _stack_outputs(
+        self, outputs: list[Tensor | None], rows: int, highest: list[float]
+    ) -> Tensor | None:
+        """A stack's aligned output; None unless its parts are alike. An idle task gives None."""
+        given = [output for output in outputs if output is not None]
+        first = given[0]
+        if len({(output.shape, output.dtype, output.device) for output in given}) > 1:
+            return None
+        if first.ndim == 0 or len(first) != rows:
+            return None
+        if len(given) < len(outputs):
+            filler = torch.zeros_like(first)
+            given = [filler if output is None else output for output in outputs]
+        # Aligned as one task with all the rows, since that is what `align` is written for.
+        joined = self.align(torch.cat(given), (len(given) * rows,))
+        return None if joined is None else joined.unflatten(0, (len(given), rows))
+
+    # Third: what do its metrics see?
 
     def _for_metrics(self, probabilities: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
         return probabilities, label
@@ -153,10 +243,10 @@ class Task(RemembersArguments):
         return f"a shape that starts with {list(shape)}"
 
     def _not_a_label(self, value: Any, requirement: str) -> ValueError:
+        hint = f" If that means missing, pass ignore_index={value:g}."
         return self.error(
             f"a label must be {requirement}, or missing (NaN or ignore_index="
-            f"{self.ignore_index}). Found {value:g}."
-            + (f" If that means missing, pass ignore_index={value:g}." * math.isfinite(value))
+            f"{self.ignore_index}). Found {value:g}." + (hint if math.isfinite(value) else "")
         )
 
     def _place_loss(self, loss: nn.Module, output: Tensor) -> None:
@@ -218,8 +308,8 @@ class ElementwiseTask(Task):
             return output
         return output.reshape(shape) if same_bar_trailing_one(output.shape, shape) else None
 
-    def _label_for_loss(self, label: Tensor, output: Tensor) -> Tensor:
-        return label if label.dtype is output.dtype else label.to(dtype=output.dtype)
+    def _losses(self, output: Tensor, label: Tensor, pick: Pick) -> Tensor:
+        return super()._losses(output, label.to(output.dtype), pick)
 
     def _expected_output(self, shape: Shape) -> str:
         return f"the label's shape, {list(shape)}, since nothing is broadcast"

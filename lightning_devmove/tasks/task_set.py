@@ -9,10 +9,13 @@ from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ..batches.paths import Parts, literal, nearest, show
 from ..batches.walk import paths_in
 from .task import Task
+from .tensors import index_on
 
 
 class TaskSet:
@@ -25,55 +28,69 @@ class TaskSet:
         for task in self.tasks:
             if not isinstance(task, Task):
                 raise TypeError(f"Tasks must be given as a list of Task objects. Found {task!r}.")
-        self.names = list(chain.from_iterable(task.names for task in self.tasks))
         self.starts = [0, *accumulate(len(task.names) for task in self.tasks)]
-        every_name = self.names + [task.name for task in self.tasks if task.columns is not None]
-        if len(set(every_name)) < len(every_name):
-            repeated = Counter(every_name).most_common(1)[0][0]
-            raise ValueError(f"Task names must be unique. Found duplicate {repeated!r}.")
-        # By task number and label rank: whether float labels are soft, as an output has shown.
-        self.known_soft: dict[tuple[int, int], bool] = {}
+        if len(self.tasks) > 1:  # a task has checked its own columns
+            names = self.names + [task.name for task in self.tasks if task.columns is not None]
+            if len(set(names)) < len(names):
+                repeated = Counter(names).most_common(1)[0][0]
+                raise ValueError(f"Task names must be unique. Found duplicate {repeated!r}.")
 
     def __len__(self) -> int:
-        return len(self.names)
+        return self.starts[-1]
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(chain.from_iterable(task.names for task in self.tasks))
 
     def slots(self, number: int) -> slice:
         return slice(self.starts[number], self.starts[number + 1])
 
     def weights(self) -> np.ndarray:
-        if len(self.tasks) == len(self.names) and all(t.columns is None for t in self.tasks):
+        if len(self.tasks) == len(self) and all(task.columns is None for task in self.tasks):
             return np.array([task.weight for task in self.tasks])
-        weights = np.empty(len(self.names))
+        weights = np.empty(len(self))
         for number, task in enumerate(self.tasks):
             weights[self.slots(number)] = task.weight
         return weights
 
+    def sum_by_task(self, by_slot: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(by_slot, self.starts[:-1])
+
+    def task_of_slot(self, device: torch.device) -> Tensor:
+        return index_on(self._task_numbers, device)
+
     def find(self, name: str) -> tuple[int, int | None]:
         """The number of the task called `name`, and of the column if it names one."""
-        if name not in self._by_name:
-            known = [(known,) for known in self._by_name]
+        if name not in self.by_name:
+            known = [(known,) for known in self.by_name]
             hint = nearest((name,), known).replace("paths", "names")
             raise KeyError(f"There is no task named {name!r}. {hint}")
-        return self._by_name[name]
+        return self.by_name[name]
 
     def exact_paths(self) -> tuple[Parts, ...]:
         """The paths that no cast may narrow."""
         paths = chain.from_iterable((t.label, t.sample_weight, t.uid) for t in self.tasks)
         return tuple(literal(parts) for parts in paths if parts is not None)
 
-    def no_label_error(self, batch: Any) -> ValueError:
+    def missing_labels(self, batch: Any) -> str:
+        """What to say of a batch that has nothing at any task's label path."""
         wanted = ", ".join(f"{show(task.label)} (task {task.name!r})" for task in self.tasks[:5])
-        return ValueError(
-            f"The batch has no task's label. Looked for {wanted}{', ...' * (len(self.tasks) > 5)}. "
+        more = ", ..." if len(self.tasks) > 5 else ""
+        return (
+            f"has no task's label. Looked for {wanted}{more}. "
             f"{nearest(self.tasks[0].label, paths_in(batch))} Set label= to the right path."
         )
 
     @cached_property
-    def has_markers(self) -> bool:
+    def has_slices(self) -> bool:
         return any(task.slices or task.where for task in self.tasks)
 
     @cached_property
-    def _by_name(self) -> dict[str, tuple[int, int | None]]:
+    def _task_numbers(self) -> tuple[int, ...]:
+        return tuple(number for number, task in enumerate(self.tasks) for _ in task.names)
+
+    @cached_property
+    def by_name(self) -> dict[str, tuple[int, int | None]]:
         by_name: dict[str, tuple[int, int | None]] = {}
         for number, task in enumerate(self.tasks):
             by_name.update({name: (number, column) for column, name in enumerate(task.names)})

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from ..batches.move import make_policy
 from ..batches.policy import OnOverflow
-from .namespaces import Callback
+from .adapter.namespaces import Callback
 from .pipeline import Pipeline, Settings
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 PathList = str | Sequence[str | int | tuple[str | int, ...]]
 
@@ -40,13 +43,13 @@ class BatchTransfer(Callback):
         policy = make_policy(dtype, keep_on_host, keep_dtype, on_overflow)
         self._settings = Settings(policy, prefetch)
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        count = sum(isinstance(callback, BatchTransfer) for callback in trainer.callbacks)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        count = sum(isinstance(callback, BatchTransfer) for callback in trainer.callbacks)  # type: ignore[attr-defined]
         if count > 1:
             raise ValueError(
                 f"A Trainer takes one BatchTransfer. Found {count}: merge their paths."
             )
-        Pipeline.of(trainer).from_callback = self._settings
+        Pipeline.join(trainer, "callback", self._settings)
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        Pipeline.finish(trainer)
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        Pipeline.leave(trainer, "callback")

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-from .. import _private
 from ..data.mixer import TaskMixer
-from .lookahead import Item
+from .adapter import loops
+from .loaders import loader_names
+from .prepared_batch import PreparedBatch
 
-
-def stage_of(trainer: Any) -> str:
-    if trainer.training:
-        return "train"
-    return "predict" if trainer.predicting else "test" if trainer.testing else "val"
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 class FirstBatches:
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         # By stage, the loaders still to come: a number, and within a mixer a name.
         self._unseen: dict[str, set[tuple[int, str | None]]] = {}
 
-    def is_first(self, stage: str, item: Item) -> bool:
+    def name_if_first(self, stage: str, prepared: PreparedBatch) -> str | None:
+        """The name of the batch's loader, if this is the first that it has given."""
         if self.is_finished(stage):
-            return False
-        combined = _private.active_fetcher(self._trainer).combined_loader
+            return None
+        combined = loops.active_loaders(self._trainer)
         loaders = combined.flattened
-        if not _private.is_sequential(combined) and len(loaders) > 1:
+        if not loops.is_sequential(combined) and len(loaders) > 1:
             loaders = [combined]  # each of its batches is from all of them
         if stage not in self._unseen:
             self._unseen[stage] = {
@@ -34,20 +33,19 @@ class FirstBatches:
                 for number, loader in enumerate(loaders)
                 for name in (loader.loader_names if isinstance(loader, TaskMixer) else [None])
             }
-        loader = loaders[item.loader]
-        source = (
-            item.loader,
-            loader.loader_name(item.index) if isinstance(loader, TaskMixer) else None,
-        )
-        is_first = source in self._unseen[stage]
-        self._unseen[stage].discard(source)
-        return is_first
+        loader = loaders[prepared.loader]
+        in_mixer = loader.loader_name(prepared.index) if isinstance(loader, TaskMixer) else None
+        if (prepared.loader, in_mixer) not in self._unseen[stage]:
+            return None
+        self._unseen[stage].remove((prepared.loader, in_mixer))
+        return loader_names(self._trainer)[prepared.loader] if in_mixer is None else in_mixer
 
     def is_finished(self, stage: str) -> bool:
         return stage in self._unseen and not self._unseen[stage]
 
     def are_all_seen(self, *, run_is_over: bool = False) -> bool:
         """A run that is over may have had no validation, but a stage it began must be complete."""
-        is_due = self._trainer.state.fn == "fit" and not run_is_over
-        due = ["train", *["val"] * self._trainer.enable_validation] if is_due else []
+        due = []
+        if self._trainer.state.fn == "fit" and not run_is_over:
+            due = ["train", "val"] if self._trainer.enable_validation else ["train"]
         return bool(self._unseen) and all(map(self.is_finished, [*self._unseen, *due]))

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import _private
 from .ranks import Ranks
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 class _Reach(torch.autograd.Function):
@@ -26,8 +30,9 @@ class _Reach(torch.autograd.Function):
 
 
 class IdleHeads:
-    def __init__(self, module: nn.Module, ranks: Ranks) -> None:
-        self._module, self._ranks = module, ranks
+    def __init__(self, trainer: Trainer, ranks: Ranks, is_sharded: bool) -> None:
+        self._trainer, self._module = trainer, trainer.lightning_module
+        self._ranks, self._is_sharded = ranks, is_sharded
         self._watched: tuple[list[nn.Parameter], np.ndarray, list[Any]] | None = None
         self._stand_in: nn.Parameter | None = None
         self._parameters: list[nn.Parameter] = []
@@ -36,11 +41,17 @@ class IdleHeads:
         """Call it before the first step: within one, half-precision copies may stand in."""
         self._parameters = self._parameters or list(self._module.parameters())
 
+    def is_wrapped(self) -> bool:
+        """DDP and FSDP wait for every parameter, even on a single rank."""
+        return self._ranks.count > 1 or self._trainer.strategy.model is not self._module
+
     def reach_all(self, loss: Tensor) -> Tensor:
         """DDP waits until backward has visited every parameter."""
         return _Reach.apply(loss, *self._trainable())
 
     def watch_backward(self) -> None:
+        if self._is_sharded or not self.is_wrapped():
+            return
         parameters = self._trainable()
         is_used = np.array([parameter.grad is not None for parameter in parameters], dtype=np.int32)
 
@@ -61,16 +72,26 @@ class IdleHeads:
         for position in np.flatnonzero(self._ranks.sum(is_used) == 0).tolist():
             parameters[position].grad = None
 
-    def add_stand_in(self, optimizer: Any) -> None:
+    def add_stand_in(self) -> None:
         """GradScaler fails on a step with no gradient at all, so show it one for a moment."""
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        if self._trainer.scaler is None or not self._module.automatic_optimization:
+            return
+        groups = self._trainer.optimizers[0].param_groups
+        parameters = [parameter for group in groups for parameter in group["params"]]
         if all(parameter.grad is None for parameter in parameters):
             self._stand_in = min(parameters, key=torch.numel)
             self._stand_in.grad = torch.zeros_like(self._stand_in)
 
-    def remove_stand_in(self) -> None:
-        if self._stand_in is not None:
-            self._stand_in.grad, self._stand_in = None, None
+    def remove_stand_in(self, optimizer: Any) -> None:
+        """Once the scaler has looked, and before the optimizer does."""
+        if self._stand_in is None:
+            return
+        scaler: Any = self._trainer.scaler
+        if _private.is_yet_to_unscale(
+            scaler, optimizer
+        ):  # Lightning leaves it to a fused optimizer
+            scaler.unscale_(optimizer)
+        self._stand_in.grad, self._stand_in = None, None
 
     def _trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self._parameters if parameter.requires_grad]

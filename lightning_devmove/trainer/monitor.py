@@ -5,17 +5,23 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from .. import _private
 from ..batches.walk import visit
 from ..patches import Patches
-from .lookahead import Item
+from .adapter import logs, loops
+from .adapter.namespaces import Callback
+from .adapter.patched_trainer import wrap_batch_to_device
 from .monitor_summary import summarise
-from .namespaces import Callback
 from .pipeline import Pipeline
+from .prepared_batch import PreparedBatch
+from .task_run import TaskRun
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 
 class TransferMonitor(Callback):
@@ -36,61 +42,61 @@ class TransferMonitor(Callback):
         self.totals: dict[str, float] = defaultdict(float)
         self._patches = Patches()
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        _private.check_lightning(trainer)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loops.check_lightning(trainer)
         self.totals = defaultdict(float)
         self._logged: dict[str, float] = {}
         self._mark = time.perf_counter()
-        move = trainer.strategy.batch_to_device
+        wrap_batch_to_device(
+            trainer, self._patches, lambda move: partial(self._time, trainer, move)
+        )
 
-        def timed_move(batch: Any, *args: Any, **kwargs: Any) -> Any:
-            if not (trainer.training and _private.is_called_by_a_loop(pl_module)):
-                return move(batch, *args, **kwargs)
-            pipeline = Pipeline.find(trainer)
-            host_tensors = self._count(batch.batch if isinstance(batch, Item) else batch)
-            copies, fetching = (
-                (0, 0.0) if pipeline is None else (pipeline.copies, pipeline.fetch_seconds)
-            )
-            self._lap("wait")
-            moved = move(batch, *args, **kwargs)
-            self._lap("move")
-            if pipeline is not None:  # it may have waited for later batches
-                self.totals["wait"] += pipeline.fetch_seconds - fetching
-                self.totals["move"] -= pipeline.fetch_seconds - fetching
-            if pipeline is not None and pipeline.moves_batches:
-                self.totals["copies"] += pipeline.copies - copies
-            elif trainer.strategy.root_device.type != "cpu":
-                self.totals["copies"] += host_tensors
-            return moved
-
-        self._patches.set(trainer.strategy, "batch_to_device", timed_move)
-
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._lap("compute")
         self.totals["batches"] += 1
-        pipeline = Pipeline.find(trainer)
-        item = pipeline.tasks.item if pipeline is not None and pipeline.tasks is not None else None
-        if item is not None and item.survey is not None:
-            self.totals["labels"] += int(item.survey.found.sum())
-        if (
-            trainer.loggers
-            and _private.is_logging_step(trainer)
-            and not _private.is_accumulating(trainer)
-        ):
-            _private.log_to_loggers(trainer, self._since_last_log())
+        run = TaskRun.find(trainer)
+        if run is not None and run.scores is not None:
+            self.totals["labels"] += int(run.scores.tallies[1].sum())
+        if trainer.loggers and logs.is_logging_step(trainer) and not loops.is_accumulating(trainer):
+            logs.add_to_next_log(trainer, self._since_last_log())
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._mark = time.perf_counter()
 
     on_validation_end = on_train_epoch_start
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._patches.undo()
         if self.summary and self.totals["batches"]:
             trainer.print(summarise(self.totals, trainer))
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        logs.drop_next_log(trainer)
         self._patches.undo()
+
+    def _time(
+        self, trainer: Trainer, move: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        is_the_loops_call = loops.running_hook(trainer.lightning_module) == "batch_to_device"
+        if not (trainer.training and is_the_loops_call):
+            return move(batch, *args, **kwargs)
+        pipeline = Pipeline.find(trainer)
+        host_tensors = self._count(batch.batch if isinstance(batch, PreparedBatch) else batch)
+        copies = 0 if pipeline is None else pipeline.copies
+        fetching = 0.0 if pipeline is None else pipeline.waiting.fetch_seconds
+        self._lap("wait")
+        moved = move(batch, *args, **kwargs)
+        self._lap("move")
+        if pipeline is not None:  # it may have waited for later batches
+            self.totals["wait"] += pipeline.waiting.fetch_seconds - fetching
+            self.totals["move"] -= pipeline.waiting.fetch_seconds - fetching
+        if pipeline is not None and pipeline.moves_batches:
+            self.totals["copies"] += pipeline.copies - copies
+        elif trainer.strategy.root_device.type != "cpu":
+            self.totals["copies"] += host_tensors
+        return moved
 
     def _lap(self, name: str) -> None:
         now = time.perf_counter()
@@ -101,6 +107,7 @@ class TransferMonitor(Callback):
         tensors: list[Tensor] = []
         visit(batch, tensors.append)
         on_host = [tensor for tensor in tensors if tensor.is_cpu]
+        self.totals["tensors"] += len(on_host)
         self.totals["bytes"] += sum(tensor.numel() * tensor.itemsize for tensor in on_host)
         if self.batch_size_fn is not None:
             self.totals["rows"] += self.batch_size_fn(batch)

@@ -6,16 +6,19 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from ..batches.paths import Path
-from ..tasks.active import Active
-from ..tasks.gather import Gathered, LossShares
-from ..tasks.scores import Scores
+from ..scores.scores import Scores
+from ..tasks.active import Active, ActiveTasks
+from ..tasks.gather import Gathered, LossShares, gather_losses
 from ..tasks.task import Task
+from .adapter.namespaces import is_users
+from .default_step import default_step
+from .pipeline import Pipeline
 from .task_run import TaskRun
-from .task_state import TaskState
-from .transfer_mixin import MixinCallback, TransferMixin
+from .transfer_mixin import TransferMixin
 
 
 class MultiTaskMixin(TransferMixin):
@@ -30,7 +33,12 @@ class MultiTaskMixin(TransferMixin):
 
     uid: Path | None = None
     train_metrics: bool = True
-    _devmove_tasks: TaskState | None = None
+    _devmove_run = None
+    __jit_unused_properties__ = [
+        *LightningModule.__jit_unused_properties__,
+        "active",
+        "task_scores",
+    ]
 
     def configure_tasks(self) -> Iterable[Task]:
         """The tasks. Called once for each fit, validate, test or predict, after `setup`."""
@@ -43,10 +51,12 @@ class MultiTaskMixin(TransferMixin):
         return shares.losses.sum()
 
     @property
-    @torch.compiler.disable
     def active(self) -> Mapping[str, Active]:
         """By task or column name, the labels of the batch in hand."""
-        return self._devmove_state().active()
+        run = self._devmove_run
+        if run is None:
+            return ActiveTasks(self.configure_tasks)
+        return ActiveTasks(self.configure_tasks, run.current, run.runs_every_head)
 
     @property
     def task_scores(self) -> dict[str, Scores]:
@@ -59,41 +69,50 @@ class MultiTaskMixin(TransferMixin):
 
         Of a step's calls, the first with `log` is the one that is scored and logged.
         """
-        return self._devmove_state().gather(outputs, batch, log)
+        run = self._devmove_run
+        if run is not None and run.current is not None:
+            return run.gather(outputs, batch, log)
+        tasks = self.configure_tasks() if run is None else run.tasks.tasks
+        combine = self.combine_losses if is_users("combine_losses", self) else None
+        return gather_losses(tasks, outputs, batch, uid=self.uid, combine=combine)
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        """Find, check and count the labels while they are on the host."""
+        """Count the labels while they are on the host. After a hook of yours, that follows it."""
         batch = super().on_before_batch_transfer(batch, dataloader_idx)
-        self._devmove_state().survey_on_host(batch)
-        return batch
+        pipeline = self._devmove_pipeline
+        return batch if pipeline is None else pipeline.prepare_if_last(batch, dataloader_idx)
 
+    @default_step
     def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
         return self.gather_losses(self(batch), batch).loss
 
+    @default_step
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         return self.gather_losses(self(batch), batch).loss
 
+    @default_step
     def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         return self.gather_losses(self(batch), batch).loss
 
+    @default_step
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         return self(batch)
 
     if not TYPE_CHECKING:
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            if args and self._devmove_tasks is not None:
-                self._devmove_tasks.offer(args[0])
+            current = None if self._devmove_run is None else self._devmove_run.current
+            # Compiled code cannot check for itself that `active` is up to date.
+            if args and current and (args[0] is not current.batch or torch.compiler.is_compiling()):
+                current.offer(args[0])
             return super().__call__(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        state.pop("_devmove_tasks", None)
+        state.pop("_devmove_run", None)
         return state
 
-    def _devmove_state(self) -> TaskState:
-        """Outside a run nothing is kept, so `configure_tasks` is always heeded."""
-        return self._devmove_tasks or TaskState(self)
-
-    def _devmove_callback(self) -> MixinCallback:
-        return TaskRun(self)
+    def _devmove_join(self, pipeline: Pipeline) -> None:
+        super()._devmove_join(pipeline)
+        pipeline.counter = TaskRun(pipeline)
+        pipeline.patches.set(self, "_devmove_run", pipeline.counter)

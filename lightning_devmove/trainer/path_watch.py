@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.utilities import rank_zero_warn
 
 from ..batches.lookup import ABSENT, lookup
 from ..batches.paths import Parts, Place, nearest, show
 from ..batches.walk import tensors_in
-from .first_batches import FirstBatches, stage_of
-from .lookahead import Item
+from .adapter.loops import stage_of
+from .first_batches import FirstBatches
+from .prepared_batch import PreparedBatch
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 _MOST_REMEMBERED_PATHS = 10_000
 
@@ -21,19 +25,24 @@ class PathWatch:
 
     `wanted` says what each path is for. `settled` outlives the run, so that no path is reported
     twice, nor in predict after it has been found in training.
+
+    Attributes:
+        first_batch_of: If the latest batch is its loader's first, that loader's name.
     """
 
-    def __init__(self, trainer: Any, wanted: Mapping[Parts, str], settled: set[Parts]) -> None:
+    def __init__(self, trainer: Trainer, wanted: Mapping[Parts, str], settled: set[Parts]) -> None:
         self._trainer, self._firsts = trainer, FirstBatches(trainer)
         self._unmatched = {parts: role for parts, role in wanted.items() if parts not in settled}
         self._settled = settled
+        self.first_batch_of: str | None = None
         self._found: dict[Parts, None] = {}
 
-    def look_at(self, item: Item) -> None:
+    def look_at(self, prepared: PreparedBatch) -> None:
         # The warning waits for the next batch, since labels may yet be made on the device.
         self.warn()
-        if self._firsts.is_first(stage_of(self._trainer), item):
-            self.look_again(item.batch)
+        self.first_batch_of = self._firsts.name_if_first(stage_of(self._trainer), prepared)
+        if self.first_batch_of is not None:
+            self.look_again(prepared.batch)
 
     def look_again(self, batch: Any) -> None:
         matched = {parts for parts in self._unmatched if lookup(batch, parts) is not ABSENT}

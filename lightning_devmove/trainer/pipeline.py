@@ -1,42 +1,36 @@
-"""What takes the place of Lightning's own casting and moving for the length of a run."""
+"""The way of a batch from its loader to its step, for the length of one run."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from .. import _private
-from ..batches.devices import resolve_device
+from ..batches.devices import kind_of, resolve_device
 from ..batches.move import send
 from ..batches.paths import Parts, Place, parse_all
 from ..batches.policy import HOST, Policy
 from ..batches.streams import SideStream
 from ..batches.transfer import Transfer
 from ..batches.walk import walk
-from ..data.packed_collate import PackedLoaders
 from ..patches import Patches
-from .loaders import runs_ahead
-from .lookahead import Item, LookAhead
-from .namespaces import is_users
+from .adapter import loops
+from .adapter.batch_hooks import AFTER, BEFORE, HOOKS, TRANSFER
+from .adapter.namespaces import is_users
+from .adapter.patched_trainer import PatchedTrainer
+from .loaders import Loaders
 from .path_watch import PathWatch
-from .sealing import seal_arguments
-from .stock_cast import stock_cast
+from .prepared_batch import PreparedBatch
+from .waiting_batches import WaitingBatches
 
 if TYPE_CHECKING:
-    from .task_run import TaskRun
-
-BEFORE, TRANSFER, AFTER = HOOKS = (
-    "on_before_batch_transfer",
-    "transfer_batch_to_device",
-    "on_after_batch_transfer",
-)
+    from lightning.pytorch import Trainer
 
 
 @dataclass
@@ -48,217 +42,257 @@ class Settings:
     settled_paths: set[Parts] = field(default_factory=set)
 
 
-class Pipeline:
-    """There is one for a Trainer, however many of our callbacks and mixins take part.
+class LabelCounter(Protocol):
+    """The part that a multi-task module plays on the way, in the order in which it is called."""
 
-    It lives in patches on the strategy, not in callback hooks, so it keeps working while the Tuner
-    has taken the callbacks away.
+    def label_paths(self) -> dict[Parts, str]: ...
+    def exact_paths(self) -> tuple[Parts, ...]: ...
+    def count(self, prepared: PreparedBatch) -> PreparedBatch: ...
+    def add_up(self, prepared: PreparedBatch) -> None: ...
+    def arrive(self, prepared: PreparedBatch, batch: Any) -> None: ...
+    def carry_over(self, batch: Any, moved: Any) -> None: ...
+    def follow(self, batch: Any) -> None: ...
+
+
+class Pipeline:
+    """There is one for a run, however many of our callbacks and mixins take part.
+
+    Attributes:
+        members: The settings of those that take part, under "callback" and "mixin".
+        patches: What is undone when the run ends.
+        copies: The copies to the device so far.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        _private.check_lightning(trainer)
-        self.trainer, self.module = trainer, trainer.lightning_module
+    def __init__(self, trainer: Trainer, patched: PatchedTrainer) -> None:
+        self.trainer, self.module, self.stage = trainer, trainer.lightning_module, trainer.state.fn
+        self.members: dict[str, Settings] = {}
+        self.counter: LabelCounter | None = None
         self.patches = Patches()
-        self.from_callback: Settings | None = None
-        self.from_mixin: Settings | None = None
-        self.tasks: TaskRun | None = None
+        self.loaders = Loaders(trainer, self.patches)
         self.copies = 0
-        self.fetch_seconds = 0.0
-        self.item: Item | None = None
-        self._train_lookahead: LookAhead | None = None
-        self._previous: tuple[Any, int, int] = (None, 0, 0)
-        self._install()
+        self._patched = patched
+        owners = [
+            owner for owner in (self.module, loops.datamodule_of(trainer)) if owner is not None
+        ]
+        self._users_hooks = {name for name in HOOKS if any(is_users(name, o) for o in owners)}
+        self.moves_batches = TRANSFER not in self._users_hooks and not patched.has_users_strategy
+        self.can_prefetch = self.moves_batches and BEFORE not in self._users_hooks
+        hook_owners = owners if BEFORE in self._users_hooks else []
+        self.waiting = WaitingBatches(patched.lookahead, self._prepare_ahead, hook_owners)
+        self._is_fetching = self._is_prefetching = False
+        self._index_ahead: int | None = None
+        # Batches that were moved ahead, each with the event that ends its copy.
+        self._prefetched: WeakKeyDictionary[PreparedBatch, tuple[Any, Any]] = WeakKeyDictionary()
+
+    # Beginning and ending.
 
     @staticmethod
-    def find(trainer: Any) -> Pipeline | None:
-        return vars(trainer).get("devmove_pipeline")
+    def running(trainer: Trainer) -> list[Pipeline]:
+        """The last is the innermost run's."""
+        patched = PatchedTrainer.find(trainer)
+        return [] if patched is None else patched.runs  # type: ignore[return-value]
 
     @classmethod
-    def of(cls, trainer: Any) -> Pipeline:
-        return cls.find(trainer) or cls(trainer)
+    def find(cls, trainer: Trainer) -> Pipeline | None:
+        return next(reversed(cls.running(trainer)), None)
 
     @classmethod
-    def finish(cls, trainer: Any) -> None:
-        if (pipeline := cls.find(trainer)) is not None:
-            pipeline.patches.undo()
+    def join(cls, trainer: Trainer, member: str, settings: Settings) -> Pipeline:
+        """From `setup`. A member that is there already is beginning a run within the run."""
+        patched, pipeline = PatchedTrainer.find(trainer), cls.find(trainer)
+        if pipeline is None or member in pipeline.members or pipeline.stage != trainer.state.fn:
+            patched = patched or PatchedTrainer(trainer)
+            patched.runs.append(pipeline := cls(trainer, patched))
+        pipeline.members[member] = settings
+        return pipeline
+
+    @classmethod
+    def leave(cls, trainer: Trainer, member: str) -> None:
+        """From `teardown`. The run ends with its last member."""
+        pipeline = cls.find(trainer)
+        if pipeline is None or member not in pipeline.members:
+            return
+        del pipeline.members[member]
+        if not pipeline.members:
+            pipeline._patched.finish_run()
             if "paths" in vars(pipeline):
                 pipeline.paths.warn(run_is_over=True)
 
-    @cached_property
-    def policy(self) -> Policy:
-        """Made at the first batch, when the module's own `setup` has had its say."""
-        policy = self._requested
-        exact = () if self.tasks is None else self.tasks.state.exact_paths()
-        return replace(policy, precision=self._precision, keep_dtype=policy.keep_dtype + exact)
+    def finish(self) -> None:
+        self.patches.undo()
 
-    def move(self, batch: Any, device: torch.device) -> Any:
-        """The transfer itself, which is also what a mixin's `transfer_batch_to_device` does."""
-        if self.item is None or self.item.survey is None:
-            return self._send(batch, None, device)
-        self.item.survey = self.item.survey.follow(batch)
-        return self._send(batch, self.item, device)
+    def process_dataloader(self, loader: Any) -> Any:
+        return self.loaders.process(loader)
 
-    def upcoming(self, current: Item, count: int) -> Iterator[Item]:
-        """The batches after `current`, each taken through `on_before_batch_transfer` once."""
-        training = self.trainer.training
-        lookahead = LookAhead.of(_private.active_fetcher(self.trainer), keeps_states=training)
-        if training:
-            self._train_lookahead = lookahead
-        began = time.perf_counter()
-        entries = lookahead.upcoming(count)
-        self.fetch_seconds += time.perf_counter() - began
-        for offset, entry in enumerate(entries, start=1):
-            batch, index, loader = entry
-            if not isinstance(batch, Item):
-                batch = _private.call_batch_hook(self.module, BEFORE, self._convert(batch), loader)
-                entry[0] = self._item(batch, current.index + offset if training else index, loader)
-            yield entry[0]
+    # A loop calls these for each batch, with `on_before_batch_transfer` after the first.
 
-    def _install(self) -> None:
-        trainer, patches = self.trainer, self.patches
-        strategy, plugin = trainer.strategy, trainer.precision_plugin
-        self._plugin_convert = plugin.convert_input
-        self._precision, self._plugin_casts = stock_cast(trainer)
-        self._strategy_transfer = strategy.batch_to_device
-        self._users_hooks = {
-            name
-            for name in HOOKS
-            if is_users(name, self.module) or is_users(name, trainer.datamodule)
-        }
-        self._is_users_strategy = is_users("batch_to_device", strategy)
-        self.moves_batches = TRANSFER not in self._users_hooks and not self._is_users_strategy
-        on_exception = strategy.on_exception
-
-        def undo_then_handle(exception: BaseException) -> None:
-            patches.undo()
-            on_exception(exception)
-
-        patches.set(trainer, "devmove_pipeline", self)
-        patches.set(strategy, "on_exception", undo_then_handle)
-        patches.set(strategy, "batch_to_device", self._batch_to_device)
-        patches.set(plugin, "convert_input", self._convert)
-        patches.on_undo(self._give_back_batches)
-        packed, process = PackedLoaders(), strategy.process_dataloader
-
-        def process_dataloader(loader: Any) -> Any:
-            packed.add(loader)
-            return process(loader)
-
-        patches.set(strategy, "process_dataloader", process_dataloader)
-        patches.on_undo(packed.release)
-        _private.wrap_redirection(strategy, patches, seal_arguments)
-        _private.silence_hook_warning(
-            trainer, patches, lambda name: not is_users(name, self.module)
-        )
-        _private.override_loader_states(
-            trainer,
-            patches,
-            lambda: self._train_lookahead and self._train_lookahead.states_to_save(),
-        )
-
-    def _give_back_batches(self) -> None:
-        if self._train_lookahead is not None:
-            self._train_lookahead.give_back()
-
-    def _convert(self, batch: Any) -> Any:
-        """The plugin's cast would round labels before any hook could stop it, so we do it later."""
-        if self.tasks is not None:
-            self.tasks.expect_batch()
-        if self._plugin_casts or isinstance(batch, Item):
+    def convert_input(self, batch: Any) -> Any:
+        if isinstance(batch, PreparedBatch):
             return batch
-        return self._plugin_convert(batch)
+        self._is_fetching = True
+        return self._patched.convert_without_casting(batch)
 
-    def _batch_to_device(
-        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
-    ) -> Any:
+    def batch_to_device(self, batch: Any, device: torch.device | None, loader: int) -> Any:
         device = self._device if device is None else resolve_device(device)
-        if not _private.is_called_by_a_loop(self.module):
-            return self._deliver(Item(batch, 0, dataloader_idx), device)
-        item = batch if isinstance(batch, Item) else None
-        if item is None:
-            item = self._item(batch, self._index(dataloader_idx), dataloader_idx)
-        self.paths.look_at(item)
-        if self.tasks is not None:
-            self.tasks.begin(item)
+        if loops.running_hook(self.module) != "batch_to_device":  # the user's call, not a loop's
+            self._is_fetching = False
+            return self._after_hook(self._transfer(batch, device, loader), loader)
+        prepared = self._prepared(batch, loader)
+        self.paths.look_at(prepared)
+        if self.counter is not None:
+            self.counter.add_up(prepared)
+        self.waiting.take_turn(prepared)
         if count := self.prefetch_count():
-            self._prefetch_after(item, count)
-        batch = self._deliver(item, device)
-        if self.tasks is not None:
-            self.tasks.arrived(item, batch)
-        return batch
-
-    def _item(self, batch: Any, index: int, loader: int) -> Item:
-        item = Item(batch, index, loader)
-        if self.tasks is not None:
-            self.tasks.prepare(item)
-        return item
-
-    def _index(self, loader: int) -> int:
-        """The index within its loader of a batch that was not looked ahead at."""
-        if self.trainer.training:
-            return _private.next_train_batch_index(self.trainer)
-        fetcher = _private.active_fetcher(self.trainer)
-        previous_fetcher, previous_loader, index = self._previous
-        index = index + 1 if previous_fetcher is fetcher and previous_loader == loader else 0
-        self._previous = fetcher, loader, index
-        return index
-
-    def _deliver(self, item: Item, device: torch.device) -> Any:
-        if item.staged is not None:
-            batch, event = item.staged
-            self._side_stream.wait_for(event)
-        elif not self.moves_batches:
-            batch = self._through_users_transfer(item, device)
-        else:
-            batch = self._send(item.batch, item, device)
-        if AFTER in self._users_hooks and not self._is_users_strategy:
-            batch = _private.call_batch_hook(self.module, AFTER, batch, item.loader)
-        return batch
-
-    def _through_users_transfer(self, item: Item, device: torch.device) -> Any:
-        """The hook gets a cast batch, as it would from Lightning, and does the moving itself."""
-        batch = Transfer(None, self.policy).run(item.batch)[0] if self.policy.casts else item.batch
-        outer, self.item = self.item, item
-        try:
-            if self._is_users_strategy:
-                batch = self._strategy_transfer(batch, device, item.loader)
-            else:
-                batch = _private.call_batch_hook(self.module, TRANSFER, batch, device, item.loader)
-        finally:
-            self.item = outer
-        return walk(batch, _back_to_host, self.policy.root) if self.policy.keep_on_host else batch
-
-    def _send(
-        self, batch: Any, item: Item | None, device: torch.device, ahead: bool = False
-    ) -> Any:
-        survey = None if item is None else item.survey
-        cargo = [] if survey is None or device.type == "cpu" else survey.cargo()
-        if survey is not None and torch.is_inference_mode_enabled():
-            # Inference tensors have no version counter, by which we notice edits to labels.
-            with torch.inference_mode(False), torch.no_grad():
-                return self._send(batch, item, device, ahead)
-        extras = [shipped.as_tensor(device) for shipped in cargo]
-        moved, arrived, copies = send(batch, device, self.policy, extras, ahead)
-        self.copies += copies
-        for shipped, tensor in zip(cargo, arrived):
-            shipped.moved = tensor
-        if survey is not None:
-            survey.arrive(moved)
+            self._prefetch(prepared, count)
+        moved = self._after_hook(self._bring(prepared, device), loader)
+        if self.counter is not None and (AFTER in self._users_hooks or not self.moves_batches):
+            self.counter.follow(moved)
         return moved
 
-    def _prefetch_after(self, current: Item, count: int) -> None:
-        self._stage(current)
-        try:
-            for item in self.upcoming(current, count):
-                self._stage(item)
-        except ValueError:
-            pass  # a bad batch: the error is raised again when its turn comes
+    # A mixin's two hooks call these.
 
-    def _stage(self, item: Item) -> None:
-        if item.staged is None:
-            item.staged = self._side_stream.run(
-                lambda: self._send(item.batch, item, self._device, True)
+    def prepare_if_last(self, batch: Any, loader: int) -> Any:
+        """Prepare a loop's batch, unless a hook of the user's may yet change it."""
+        is_last = self._is_fetching and BEFORE not in self._users_hooks
+        return self._prepared(batch, loader) if is_last else batch
+
+    def move(self, batch: Any, device: torch.device) -> Any:
+        if self.counter is not None and torch.is_inference_mode_enabled():
+            # Inference tensors have no version counter, by which we notice edits to labels.
+            with torch.inference_mode(False), torch.no_grad():
+                return self.move(batch, device)
+        moved, copies = send(batch, device, self.policy, self._is_prefetching)
+        self.copies += copies
+        if self.counter is not None and not self.moves_batches:
+            self.counter.carry_over(batch, moved)
+        return moved
+
+    # The stages.
+
+    def _prepared(self, batch: Any, loader: int) -> PreparedBatch:
+        if isinstance(batch, PreparedBatch):
+            return batch
+        index, self._index_ahead, self._is_fetching = self._index_ahead, None, False
+        index = self.loaders.next_index(loader) if index is None else index
+        prepared = PreparedBatch(batch, index, loader)
+        return prepared if self.counter is None else self.counter.count(prepared)
+
+    def _prepare_ahead(self, batch: Any, index: int, loader: int) -> PreparedBatch:
+        """Do for a later batch what the loop has done for the current one."""
+        self._index_ahead = index
+        try:
+            hooked = loops.call_batch_hook(self.module, BEFORE, self.convert_input(batch), loader)
+            return self._prepared(hooked, loader)
+        finally:
+            self._index_ahead = None
+
+    def _bring(self, prepared: PreparedBatch, device: torch.device) -> Any:
+        """The batch on the device. The counter learns of it as we hand it over, cast or moved."""
+        if self._prefetched and prepared in self._prefetched:
+            batch, event = self._prefetched.pop(prepared)
+            self._side_stream.wait_for(event)
+        elif self.moves_batches:
+            batch = self._our_transfer(prepared.batch, device, prepared.loader)
+        else:
+            batch = self._cast(prepared.batch)
+        if self.counter is not None:
+            self.counter.arrive(prepared, batch)
+        return batch if self.moves_batches else self._users_transfer(batch, device, prepared.loader)
+
+    def _transfer(self, batch: Any, device: torch.device, loader: int) -> Any:
+        if self.moves_batches:
+            return self._our_transfer(batch, device, loader)
+        return self._users_transfer(self._cast(batch), device, loader)
+
+    def _our_transfer(self, batch: Any, device: torch.device, loader: int) -> Any:
+        if self._has_mixin:
+            return self.module.transfer_batch_to_device(batch, device, loader)
+        return self.move(batch, device)
+
+    def _users_transfer(self, batch: Any, device: torch.device, loader: int) -> Any:
+        """The hook gets a cast batch, as it would from Lightning, and does the moving itself."""
+        if self._patched.has_users_strategy:
+            batch = self._patched.stock_batch_to_device(batch, device, loader)
+        else:
+            batch = loops.call_batch_hook(self.module, TRANSFER, batch, device, loader)
+        return walk(batch, _back_to_host, self.policy.root) if self.policy.keep_on_host else batch
+
+    def _cast(self, batch: Any) -> Any:
+        return Transfer(None, self.policy).run(batch)[0] if self.policy.casts else batch
+
+    def _after_hook(self, batch: Any, loader: int) -> Any:
+        if AFTER in self._users_hooks and not self._patched.has_users_strategy:
+            return loops.call_batch_hook(self.module, AFTER, batch, loader)
+        return batch
+
+    # Prefetch.
+
+    def prefetch_count(self) -> int:
+        """How many batches the running loop copies ahead."""
+        asked = self._prefetch_setting
+        return int(self.loaders.all_have_workers()) if asked is None else asked
+
+    def _prefetch(self, current: PreparedBatch, count: int) -> None:
+        self._is_prefetching = True
+        try:
+            self._move_ahead(current)
+            with suppress(ValueError):  # a bad batch raises again when its turn comes
+                for prepared in self.waiting.after(current, count, self.trainer.training):
+                    self._move_ahead(prepared)
+        finally:
+            self._is_prefetching = False
+
+    def _move_ahead(self, prepared: PreparedBatch) -> None:
+        if prepared not in self._prefetched:
+            self._prefetched[prepared] = self._side_stream.run(
+                lambda: self._our_transfer(prepared.batch, self._device, prepared.loader)
             )
+
+    @cached_property
+    def _prefetch_setting(self) -> int | None:
+        asked = self.members.get("callback", Settings()).prefetch
+        if not self.can_prefetch:
+            if asked:
+                rank_zero_info(
+                    f"BatchTransfer does not prefetch: that would call your {BEFORE} or "
+                    f"{TRANSFER} ahead of its step."
+                )
+            return 0
+        return 0 if kind_of(self._device) == "cpu" else asked
+
+    # Settings. They are read at the first batch, when the module's own `setup` has had its say.
+
+    @cached_property
+    def policy(self) -> Policy:
+        policy = self._requested
+        exact = () if self.counter is None else self.counter.exact_paths()
+        keep_dtype = policy.keep_dtype + exact
+        return replace(policy, precision=self._patched.precision, keep_dtype=keep_dtype)
+
+    @cached_property
+    def paths(self) -> PathWatch:
+        wanted = dict.fromkeys(self._requested.keep_on_host, "in keep_on_host")
+        wanted |= dict.fromkeys(self._requested.keep_dtype, "in keep_dtype")
+        if self.counter is not None and not self.trainer.predicting:
+            wanted |= self.counter.label_paths()
+        settings = self.members.get("mixin") or self.members["callback"]
+        return PathWatch(self.trainer, wanted, settings.settled_paths)
+
+    @cached_property
+    def _requested(self) -> Policy:
+        policy = self.members.get("callback", Settings()).policy
+        if not self._has_mixin:
+            return policy
+        module: Any = self.module
+        return replace(
+            policy,
+            keep_on_host=policy.keep_on_host + parse_all(module.keep_on_host),
+            keep_dtype=policy.keep_dtype + parse_all(module.keep_dtype),
+        )
+
+    @cached_property
+    def _has_mixin(self) -> bool:
+        return vars(self.module).get("_devmove_pipeline") is self
 
     @cached_property
     def _device(self) -> torch.device:
@@ -267,46 +301,6 @@ class Pipeline:
     @cached_property
     def _side_stream(self) -> SideStream:
         return SideStream(self._device)
-
-    @cached_property
-    def _prefetch(self) -> int | None:
-        asked = None if self.from_callback is None else self.from_callback.prefetch
-        if BEFORE in self._users_hooks or not self.moves_batches:
-            if asked:
-                rank_zero_info(
-                    f"BatchTransfer does not prefetch: that would call your {BEFORE} or "
-                    f"{TRANSFER} ahead of its step."
-                )
-            return 0
-        return 0 if self._device.type == "cpu" else asked
-
-    def prefetch_count(self) -> int:
-        if self._prefetch is not None:
-            return self._prefetch
-        loaders = _private.active_fetcher(self.trainer).combined_loader.flattened
-        return int(all(map(runs_ahead, loaders)))
-
-    @cached_property
-    def _requested(self) -> Policy:
-        policy = Policy() if self.from_callback is None else self.from_callback.policy
-        if self.from_mixin is None:
-            return policy
-        return replace(
-            policy,
-            keep_on_host=policy.keep_on_host + parse_all(self.module.keep_on_host),
-            keep_dtype=policy.keep_dtype + parse_all(self.module.keep_dtype),
-        )
-
-    @cached_property
-    def paths(self) -> PathWatch:
-        wanted = dict.fromkeys(self._requested.keep_on_host, "in keep_on_host")
-        wanted |= dict.fromkeys(self._requested.keep_dtype, "in keep_dtype")
-        if self.tasks is not None and not self.trainer.predicting:
-            wanted |= self.tasks.state.label_roles()
-        settings = self.from_mixin or self.from_callback
-        return PathWatch(
-            self.trainer, wanted, set() if settings is None else settings.settled_paths
-        )
 
 
 def _back_to_host(tensor: Tensor, place: Place) -> Tensor:

@@ -1,48 +1,114 @@
-"""Publishing losses and scores to loggers, callbacks and the progress bar.
-
-`self.log` costs too much for hundreds of keys, and pairs the ranks' values by their order.
-"""
+"""Publishing losses and scores to loggers, callbacks and the progress bar."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 
 from .. import _private
+from ..batches.streams import HostCopy
 from ..patches import Patches
-from ..tasks.gather import loss_factors
-from ..tasks.measure import Measurement
-from ..tasks.score_views import MOST_LISTED_TASKS
-from ..tasks.scoreboard import Scoreboard
-from ..tasks.scores import Scores, loss_figures
-from ..tasks.shipped import Shipped, widest_float
+from ..scores.batch_scores import BatchScores
+from ..scores.mean_losses import mean_losses
+from ..scores.scoreboard import Scoreboard
+from ..scores.scores import Scores
+from ..scores.views import MOST_LISTED_TASKS
+from ..tasks.count_check import CountCheck
+from ..tasks.label_counts import LabelCounts
+from ..tasks.task_set import TaskSet
+from ..tasks.tensors import widest_float
+from .adapter import logs
+from .adapter.patched_trainer import wrap_result_printing
 from .loaders import loader_names
 from .ranks import Ranks
-from .task_state import TaskState
-from .window import Window
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_STEP_LOSS = "train/loss"
+_MOST_NAMED = 5
 
 
 class Report:
-    def __init__(self, trainer: Any, state: TaskState, ranks: Ranks, patches: Patches) -> None:
-        self._trainer, self._state, self._ranks = trainer, state, ranks
-        self._module = state.module
+    """A key that the user logs too is left to the user."""
+
+    def __init__(
+        self, trainer: Trainer, tasks: Callable[[], TaskSet], ranks: Ranks, patches: Patches
+    ) -> None:
+        self._trainer, self._tasks, self._ranks = trainer, tasks, ranks
+        self._module: Any = trainer.lightning_module
         # By stage: the board of all loaders, then with several loaders, each one's.
         self._boards: dict[str, dict[str, Scoreboard]] = {}
-        self._step_sums: Tensor | None = None
-        self._dtype = torch.float32
-        if any(parameter.dtype is torch.float64 for parameter in self._module.parameters()):
-            self._dtype = torch.float64
         self._published: dict[str, Scores] = {}
-        _private.wrap_result_printing(trainer, patches, self._compactly)
+        self._published_keys: dict[str, set[str]] = {}
+        self._step_sums: Tensor | None = None
+        self._step_divisors: np.ndarray | None = None
+        self._loss_for_bar: HostCopy | None = None
+        wrap_result_printing(trainer, patches, self._compactly)
+
+    def check_later(self, counts: LabelCounts) -> None:
+        self._count_check.add(counts)
+
+    # Optimizer steps.
+
+    def add_to_step(self, sums: Tensor | None, divisors: np.ndarray) -> None:
+        self._step_divisors = divisors
+        if sums is not None:
+            self._step_sums = sums if self._step_sums is None else self._step_sums + sums
+
+    def end_step(self) -> None:
+        """Only the first step and logging steps wait for the device."""
+        trainer, tasks = self._trainer, self._tasks()
+        sums, divisors = self._step_sums, self._step_divisors
+        self._step_sums = self._step_divisors = None
+        if divisors is None or not divisors.any():
+            return
+        if self._ranks.count > 1:
+            sums = self._sum_over_ranks(sums)
+        assert sums is not None
+        values = mean_losses(tasks, sums, divisors)
+        is_active = [True, *tasks.sum_by_task(divisors).tolist()]
+        keys = self._ours([key for key, active in zip(self._step_keys, is_active) if active])
+        is_logged = logs.is_logging_step(trainer) and bool(trainer.loggers)
+        if is_logged:
+            values = values.cpu()
+            self._count_check.verify()
+        by_key = dict(zip(self._step_keys, values.unbind()))
+        metrics = _as_copies(keys, [by_key[key] for key in keys])
+        logs.callback_metrics(trainer).update(metrics)
+        if is_logged:
+            logs.add_to_next_log(trainer, metrics)
+        if _STEP_LOSS in metrics and trainer.progress_bar_callback is not None:
+            self._show_on_bar(metrics[_STEP_LOSS])
+
+    def _sum_over_ranks(self, sums: Tensor | None) -> Tensor:
+        device = self._trainer.strategy.root_device
+        total = torch.zeros(len(self._tasks()), dtype=widest_float(device), device=device)
+        dist.all_reduce(total if sums is None else total.add_(sums))
+        return total
+
+    def _show_on_bar(self, loss: Tensor) -> None:
+        """The bar gets the latest loss that has reached the host by itself."""
+        bar, copy = logs.progress_bar_metrics(self._trainer), self._loss_for_bar
+        if loss.is_cpu or _STEP_LOSS not in bar or logs.is_logging_step(self._trainer):
+            bar[_STEP_LOSS], self._loss_for_bar = loss.item(), None
+        elif loss.is_cuda and (copy is None or copy.has_arrived()):
+            if copy is not None:
+                bar[_STEP_LOSS] = copy.value()
+            self._loss_for_bar = HostCopy(loss)
+
+    # Epochs.
 
     def start_epoch(self, stage: str) -> None:
-        tasks = self._state.tasks
+        tasks = self._tasks()
         names = [] if stage == "train" else loader_names(self._trainer)
         prefixes = [stage, *(f"{stage}/{name}" for name in names if len(names) > 1)]
         with_metrics = stage != "train" or self._module.train_metrics
@@ -51,79 +117,28 @@ class Report:
             board.reset()
         self._boards[stage] = {p: kept.get(p) or Scoreboard(tasks, with_metrics) for p in prefixes}
         if stage == "train":
-            self._step_sums = None
+            self._step_sums = self._step_divisors = None
 
-    def add(self, stage: str, loader: int, measurement: Measurement) -> None:
+    def add(self, stage: str, loader: int, scores: BatchScores) -> None:
         if stage not in self._boards:  # a resumed epoch has no start
             self.start_epoch(stage)
         pooled, *by_loader = self._boards[stage].values()
-        boards = [pooled, *by_loader[loader : loader + 1]]
-        Scoreboard.record(boards, measurement)
-        for board in boards:
-            board.tidy()
-        if stage == "train" and measurement.sums is not None:
-            sums = measurement.sums
-            self._step_sums = sums if self._step_sums is None else self._step_sums + sums
-            self._dtype = measurement.dtype
-
-    def end_step(self, window: Window) -> None:
-        """Publish the loss of an optimizer step. Only a logging step waits for the device."""
-        trainer, tasks, totals = self._trainer, self._state.tasks, window.logged_totals
-        sums, self._step_sums = self._step_sums, None
-        if totals is None or not totals.any():
-            return
-        if self._ranks.count > 1:
-            device = trainer.strategy.root_device
-            total = torch.zeros(len(tasks), dtype=widest_float(device), device=device)
-            sums = total if sums is None else total.add_(sums)
-            dist.all_reduce(sums)
-        if sums is None:
-            return
-        if _private.is_logging_step(trainer) and (trainer.loggers or trainer.progress_bar_callback):
-            figures = loss_figures(tasks, sums.numpy(force=True), totals, with_columns=False)
-            for number, task in enumerate(tasks.tasks):
-                if not totals[tasks.slots(number)].any():
-                    del figures[f"{task.name}/loss"]
-            metrics = self._publish("train", figures, self._dtype is torch.float64, ["loss"])
-            _private.log_to_loggers(trainer, metrics)
-        else:
-            _private.callback_metrics(trainer)["train/loss"] = self._step_loss(sums, totals, window)
+        for board in (pooled, *by_loader[loader : loader + 1]):
+            board.add(scores)
 
     def end_epoch(self, stage: str) -> None:
         if stage not in self._boards:
             self.start_epoch(stage)
+        self._count_check.verify()
         self._published = scores = self._scores(self._boards[stage])
         for board in self._boards[stage].values():
             board.reset()
         if self._trainer.sanity_checking:
             del self._boards[stage]
-        if self._trainer.sanity_checking or scores[stage].is_empty:
-            return
-        self._module.task_scores.update(scores)
-        metrics: dict[str, Tensor] = {}
-        for prefix, part in scores.items():
-            shown = part.headline_keys if prefix == stage != "train" else []
-            published = self._publish(prefix, part.figures, part.is_double, shown)
-            if clash := published.keys() & metrics.keys():
-                raise ValueError(
-                    f"Loaders and tasks need different names. Found two meanings of {min(clash)!r}."
-                )
-            metrics |= published
-        if stage == "train":
-            # In loggers, the plain keys are the series of single steps.
-            renamed = {k + "_epoch" * k.endswith("/loss"): value for k, value in metrics.items()}
-            _private.log_to_loggers(self._trainer, renamed, epoch_ended=True)
-        else:
-            _private.add_evaluation_results(self._trainer, metrics)
-        self._report_undefined(stage, scores[stage].undefined)
-
-    def _step_loss(self, sums: Tensor, totals: np.ndarray, window: Window) -> Tensor:
-        factors = loss_factors(self._state.tasks, totals, window.scale)
-        if len(factors) == 1:
-            return (sums * (factors.item() / window.scale)).squeeze()
-        if window.factors is None or not np.array_equal(window.factors.host, factors):
-            window.factors = Shipped(factors)
-        return (sums.dot(window.factors.on(sums.device)) / window.scale).to(self._dtype)
+        if not self._trainer.sanity_checking and not scores[stage].is_empty:
+            self._module.task_scores.update(scores)
+            self._publish(stage, scores)
+            self._warn_of_nan(stage, scores[stage])
 
     def _scores(self, boards: Mapping[str, Scoreboard]) -> dict[str, Scores]:
         if self._ranks.count == 1:
@@ -135,34 +150,63 @@ class Report:
             }
         )
 
-    def _publish(
-        self, prefix: str, figures: Mapping[str, float], is_double: bool, shown: list[str]
-    ) -> dict[str, Tensor]:
-        dtype = torch.float64 if is_double else torch.float32
-        values = torch.tensor(list(figures.values()), dtype=dtype, device="cpu")
-        # Clones, since a view would take all the values with it into each copy and checkpoint.
-        metrics = {f"{prefix}/{k}": value.clone() for k, value in zip(figures, values.unbind())}
-        _private.callback_metrics(self._trainer).update(metrics)
-        bar = _private.progress_bar_metrics(self._trainer)
-        bar.update({f"{prefix}/{key}": figures[key] for key in shown})
-        return metrics
-
-    def _report_undefined(self, stage: str, keys: list[str]) -> None:
-        reported = vars(self._module).setdefault("_devmove_undefined", set())
-        new = [f"{stage}/{key}" for key in keys if f"{stage}/{key}" not in reported]
-        reported.update(new)
-        if new:
-            more = f" and {len(new) - 5} more" if len(new) > 5 else ""
-            rank_zero_warn(
-                f"Undefined, for lack of labels or of one of their classes: {', '.join(new[:5])}"
-                f"{more}. These are logged as NaN and left out of means."
+    def _publish(self, stage: str, scores: Mapping[str, Scores]) -> None:
+        trainer, figures = self._trainer, _by_logged_key(scores)
+        # A key without a value must not keep an earlier epoch's, which a checkpoint would use.
+        figures |= dict.fromkeys(self._published_keys.get(stage, set()) - figures.keys(), math.nan)
+        self._published_keys[stage] = set(figures)
+        keys = self._ours(figures)
+        dtype = torch.float64 if scores[stage].is_double else torch.float32
+        values = torch.tensor([figures[key] for key in keys], dtype=dtype, device="cpu")
+        metrics = _as_copies(keys, list(values.unbind()))
+        logs.callback_metrics(trainer).update(metrics)
+        if stage == "train":
+            # In loggers, the plain keys are the series of single steps.
+            renamed = {f"{k}_epoch" if k.endswith("/loss") else k: v for k, v in metrics.items()}
+            logs.add_to_next_log(trainer, renamed)
+        else:
+            logs.add_evaluation_results(trainer, metrics)
+            shown = (f"{stage}/{key}" for key in scores[stage].headline_keys)
+            logs.progress_bar_metrics(trainer).update(
+                {k: figures[k] for k in shown if k in metrics}
             )
+
+    def _ours(self, keys: Iterable[str]) -> list[str]:
+        users = logs.keys_logged_by_user(self._trainer)
+        if not users:
+            return list(keys)
+        if clashes := self._not_yet_said("logged", users.intersection(keys)):
+            rank_zero_info(
+                f"Your module logs {clashes} itself, so that is what loggers and callbacks get. "
+                "The figures over all labels are in its task_scores."
+            )
+        return [key for key in keys if key not in users]
+
+    def _warn_of_nan(self, stage: str, scores: Scores) -> None:
+        if keys := self._not_yet_said("undefined", (f"{stage}/{key}" for key in scores.undefined)):
+            rank_zero_warn(
+                f"Undefined, for lack of labels or of one of their classes: {keys}. These are "
+                "logged as NaN and left out of means."
+            )
+        if keys := self._not_yet_said("diverged", (f"{stage}/{key}" for key in scores.diverged)):
+            rank_zero_warn(
+                f"The model's outputs were not finite at labelled positions, so these are NaN, and "
+                f"so are their means: {keys}. It may have diverged, or its inputs may hold NaN."
+            )
+
+    def _not_yet_said(self, topic: str, keys: Iterable[str]) -> str:
+        """The keys of which this has not been said for the module, as text."""
+        said = vars(self._module).setdefault("_devmove_said", set())
+        new = [key for key in keys if (topic, key) not in said]
+        said.update((topic, key) for key in new)
+        more = f" and {len(new) - _MOST_NAMED} more" if len(new) > _MOST_NAMED else ""
+        return ", ".join(new[:_MOST_NAMED]) + more
 
     def _compactly(self, print_results: Callable[..., None]) -> Callable[..., None]:
         """With many tasks, print how their scores are spread in place of a line for each key."""
 
         def print_compactly(results: list[dict[str, Any]], stage: str) -> None:
-            if len(self._state.tasks) <= MOST_LISTED_TASKS:
+            if len(self._tasks()) <= MOST_LISTED_TASKS:
                 return print_results(results, stage)
             hidden = {
                 f"{prefix}/{key}"
@@ -173,3 +217,29 @@ class Report:
             print(next(iter(self._published.values())))
 
         return print_compactly
+
+    @cached_property
+    def _step_keys(self) -> list[str]:
+        """In the order of `mean_losses`."""
+        return [_STEP_LOSS, *(f"train/{task.name}/loss" for task in self._tasks().tasks)]
+
+    @cached_property
+    def _count_check(self) -> CountCheck:
+        return CountCheck(self._tasks())
+
+
+def _as_copies(keys: list[str], values: list[Tensor]) -> dict[str, Tensor]:
+    """A view would take all the values with it into each copy and checkpoint."""
+    return dict(zip(keys, _private.clone_all(values))) if keys else {}
+
+
+def _by_logged_key(scores: Mapping[str, Scores]) -> dict[str, float]:
+    figures: dict[str, float] = {}
+    for prefix, part in scores.items():
+        keyed = {f"{prefix}/{key}": value for key, value in part.figures.items()}
+        if clash := keyed.keys() & figures.keys():
+            raise ValueError(
+                f"Loaders and tasks need different names. Found two meanings of {min(clash)!r}."
+            )
+        figures |= keyed
+    return figures

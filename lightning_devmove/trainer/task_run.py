@@ -3,226 +3,264 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from .. import _private
-from ..tasks.gather import Gathered, loss_factors, step_loss, zero_through
-from ..tasks.measure import Measurement, outputs_by_key, settle_softness
-from ..tasks.shipped import Shipped
-from ..tasks.survey import Survey
-from .first_batches import stage_of
+from ..batches.paths import Parts, literal, parse
+from ..scores.batch_scores import BatchScores, score_batch
+from ..tasks.current_batch import CurrentBatch
+from ..tasks.gather import Combine, Gathered, weigh, zero_through
+from ..tasks.label_counts import count_labels
+from ..tasks.losses import TaskLosses
+from ..tasks.task_set import TaskSet
+from ..tasks.unrounded import Rounding
+from .adapter import loops
+from .adapter.namespaces import is_a, is_users
+from .adapter.patched_trainer import never_skip_evaluation, send_spawn_results_by_file
 from .idle_heads import IdleHeads
-from .loaders import Loaders
-from .lookahead import Item
-from .namespaces import is_a
 from .pipeline import Pipeline
+from .prepared_batch import PreparedBatch
 from .ranks import Ranks
 from .report import Report
-from .spawn_results import by_file
-from .task_state import TaskState
-from .transfer_mixin import MixinCallback
 from .window import Window
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
-class TaskRun(MixinCallback):
-    """Surveys each batch, weights its losses by its whole step, and reports the scores.
+class TaskRun:
+    """Counts each batch's labels, weighs its losses by its whole step, and reports the scores.
 
     Attributes:
-        item: The batch in hand, or the latest one, as its step gathered it.
-        measurement: What its step gathered, until the next batch.
+        prepared: The batch in hand as it left the host, or the latest one.
+        current: The batch in hand, from its arrival to the end of its step.
+        scores: What its step has gathered and is to be logged.
+        gathered: Outside training, the same with its outputs and batch, for the collector.
+        runs_every_head: Under sharding each rank must run each shard, so no head may be skipped.
     """
 
-    def join(self, pipeline: Pipeline) -> None:
-        trainer, patches = pipeline.trainer, pipeline.patches
-        _refuse_unsupported(trainer, self.module)
+    def __init__(self, pipeline: Pipeline) -> None:
+        trainer, module = pipeline.trainer, pipeline.module
+        _refuse_unsupported(trainer, module)
         self._trainer, self._pipeline = trainer, pipeline
-        self.state = TaskState(self.module)
-        # Each rank must run each shard's collectives, so under sharding no head may be skipped.
-        self.state.runs_every_head = is_a(trainer.strategy, "FSDPStrategy", "ModelParallelStrategy")
-        self.ranks = Ranks(trainer, patches)
-        self.loaders = Loaders(trainer, patches)
-        self.item: Item | None = None
-        self.measurement: Measurement | None = None
+        self.module: Any = module
+        self.ranks = Ranks(trainer)
+        self.runs_every_head = is_a(trainer.strategy, "FSDPStrategy", "ModelParallelStrategy")
+        self.prepared: PreparedBatch | None = None
+        self.current: CurrentBatch | None = None
+        self.scores: BatchScores | None = None
+        self.gathered: tuple[TaskLosses, Any] | None = None
+        self._report = Report(trainer, lambda: self.tasks, self.ranks, pipeline.patches)
+        self._idle = IdleHeads(trainer, self.ranks, self.runs_every_head)
+        self._known_vectors: dict[tuple[int, int], bool] = {}
+        self._windows: WeakKeyDictionary[PreparedBatch, Window] = WeakKeyDictionary()
         self._window: Window | None = None
-        self._idle = IdleHeads(self.module, self.ranks)
-        self._report = Report(trainer, self.state, self.ranks, patches)
+        self._divisors: np.ndarray | None = None  # the step's, at its latest gather
         self._stages_with_labels: set[str] = set()
-        self._is_predicting = trainer.state.fn == "predict"
-        patches.set(self.module, "_devmove_tasks", self.state)
-        pipeline.tasks = self
-        if _private.spawns_processes(trainer):
-            _private.wrap_spawn_results(trainer, by_file)
+        self._may_have_forgotten_to_gather = True
+        if self.ranks.count > 1:
+            pipeline.loaders.drops_padding = True
+            never_skip_evaluation(trainer, pipeline.patches)
+        send_spawn_results_by_file(trainer)
+
+    @staticmethod
+    def find(trainer: Trainer) -> TaskRun | None:
+        pipeline = Pipeline.find(trainer)
+        counter = None if pipeline is None else pipeline.counter
+        return counter if isinstance(counter, TaskRun) else None
+
+    @cached_property
+    def tasks(self) -> TaskSet:
+        """Made at first use, when the module's own `setup` has had its say."""
+        tasks = TaskSet(self.module.configure_tasks())
+        assert tasks.by_name  # made now, since torch.compile cannot trace its making
+        return tasks
 
     # Called by the pipeline, in this order.
 
-    def expect_batch(self) -> None:
-        self.state.expects_batch = not self._is_predicting
+    def label_paths(self) -> dict[Parts, str]:
+        return {literal(t.label): f"the label of task {t.name!r}" for t in self.tasks.tasks}
 
-    def prepare(self, item: Item) -> None:
-        """Survey a batch, unless the mixin's hook has and nothing has changed since."""
-        if self._is_predicting or item.batch is None:
-            return
-        survey, repeats = self.state.survey, self.loaders.repeats_in(item)
-        is_fresh = survey is not None and self.state.batch is item.batch and not repeats
-        # Slice functions read the inputs too, which a hook may have changed unnoticed.
-        if survey is not None and is_fresh and not self.state.tasks.has_markers:
-            item.survey = survey.follow(item.batch)
-        else:
-            item.survey = Survey(self.state.tasks, item.batch, repeats).watch()
-        self.state.hold(None, None)
-        self._send_factors_along(item, item.survey.counts, 1.0)
+    def exact_paths(self) -> tuple[Parts, ...]:
+        uid = self.module.uid
+        return self.tasks.exact_paths() + (() if uid is None else (literal(parse(uid)),))
 
-    def begin(self, item: Item) -> None:
-        self.measurement = self._window = self.item = None
-        if not self._trainer.training or item.survey is None:
+    def count(self, prepared: PreparedBatch) -> PreparedBatch:
+        padding = self._pipeline.loaders.padding_in(prepared.index, prepared.loader)
+        if self._trainer.predicting or prepared.batch is None:
+            return replace(prepared, padding=padding)
+        counts = count_labels(self.tasks, prepared.batch, self._known_vectors, padding)
+        return PreparedBatch(prepared.batch, prepared.index, prepared.loader, padding, counts)
+
+    def add_up(self, prepared: PreparedBatch) -> None:
+        """At the first batch of an optimizer step, look ahead at the others for their counts."""
+        self.prepared = self.current = self.scores = self.gathered = self._window = None
+        self._divisors = None
+        trainer = self._trainer
+        if not trainer.training:
             return
         self._idle.list_parameters()
-        accumulation = self._trainer.accumulate_grad_batches
-        if item.window is None:
-            later = accumulation - 1 - item.index % accumulation
-            items = [item, *self._pipeline.upcoming(item, later)] if later else [item]
-            window = Window(items, accumulation, self.ranks)
-            for member in items:
-                member.window = window
-            if accumulation > 1 and self.ranks.count == 1:
-                self._send_factors_along(item, window.local_totals(), window.scale)
-        self._window = item.window
-        if accumulation > 1 and item.staged is None and item.survey.was_overwritten(item.batch):
-            raise RuntimeError(
-                "With accumulate_grad_batches > 1, a step's batches are fetched ahead to count "
-                "their labels, so the loader must yield new tensors each time. Found a batch "
-                "that was overwritten while it waited: clone it in the loader."
+        accumulation = trainer.accumulate_grad_batches
+        if accumulation == 1 or loops.skips_backward(trainer):
+            self._window = Window(float(self.ranks.count))
+            return
+        if prepared not in self._windows:
+            later = accumulation - 1 - prepared.index % accumulation
+            batches = [prepared, *self._pipeline.waiting.rest_of_step(prepared, later)]
+            counts = [batch.counts for batch in batches if batch.counts is not None]
+            window = Window.add_up(counts, len(self.tasks), accumulation, self.ranks)
+            self._windows.update(dict.fromkeys(batches, window))
+        self._window = self._windows.pop(prepared)
+
+    def arrive(self, prepared: PreparedBatch, batch: Any) -> None:
+        """`batch` is the prepared one, cast or moved by us and so with the same labels."""
+        self.prepared = prepared
+        if prepared.counts is not None:
+            may_round = self.tasks.has_slices and self._pipeline.policy.casts
+            rounding = Rounding(prepared.batch, batch) if may_round else None
+            counts = prepared.counts.moved(batch)
+            self.current = CurrentBatch(
+                batch, counts, self._known_vectors, prepared.padding, rounding
             )
 
-    def arrived(self, item: Item, batch: Any) -> None:
-        self.item = Item(None, item.index, item.loader, item.survey)
-        self.state.expects_batch = False
-        self.state.hold(batch, item.survey)
-        self.state.gather_in_step = None if item.survey is None else self._gather
+    def carry_over(self, batch: Any, moved: Any) -> None:
+        """We have moved `batch` from within a hook of the user's."""
+        if self.current is not None:
+            self.current.carry_over(batch, moved)
 
-    def _send_factors_along(self, item: Item, totals: Any, scale: float) -> None:
-        """Put the factors that the loss will most likely need in the batch's own copy."""
-        tasks = self.state.tasks
-        if len(tasks) > 1 and item.survey is not None and item.staged is None:
-            scale = scale if self.state.combine is None else 1.0
-            item.survey.factors = Shipped(loss_factors(tasks, totals, scale))
+    def follow(self, batch: Any) -> None:
+        """A hook of the user's has had the batch, and may have changed its labels."""
+        if self.current is not None:
+            self.current.follow(batch)
 
     # Called by the step.
 
-    def _gather(self, outputs: Any, batch: Any, log: bool) -> Gathered:
-        state, window = self.state, self._window
-        assert state.survey is not None and self.item is not None
-        survey = state.survey.follow(batch)
-        self._require_labels(survey, batch)
-        by_key = outputs_by_key(state.tasks, outputs)
-        survey = settle_softness(survey, by_key, batch)
-        state.hold(batch, survey)
-        measurement = Measurement(survey, by_key)
+    def gather(self, outputs: Any, batch: Any, log: bool) -> Gathered:
+        assert self.current and self.prepared and self.prepared.counts
+        losses, window = self.current.losses(outputs, batch), self._window
+        self._require_labels(losses, batch)
         if window is None:
-            loss = step_loss(measurement, survey.counts, 1.0, state.combine)
+            divisors, scale = losses.counts.divisors, 1.0
         else:
-            totals = window.totals_with(self.item.index, survey)
-            survey.factors = window.factors or survey.factors
-            loss = step_loss(measurement, totals, window.scale, state.combine)
-            window.factors = survey.factors
+            divisors = window.divisors(self.prepared.counts, losses.counts, self.ranks)
+            self._divisors, scale = divisors, window.scale
+            self._may_have_forgotten_to_gather = False
+        loss = weigh(losses, divisors, scale, self._combine)
         if loss is None:
             # Not through the outputs: a zero gradient would still make the optimizer step.
             device = self._trainer.strategy.root_device
             loss = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True).clone()
-        if window is not None and self._is_wrapped() and not survey.counts.all():
-            loss = self._keep_ranks_in_step(loss, measurement, totals)
-        if log and self.measurement is None:
-            self.measurement, self.item.batch = measurement, batch
-            if window is not None:
-                window.logged_totals = totals
-        return Gathered(loss, measurement, batch, self.module.uid)
+        if window is not None and self._idle.is_wrapped() and not losses.counts.divisors.all():
+            loss = self._keep_ranks_in_step(loss, losses, divisors)
+        self._report.check_later(losses.counts)
+        if log and self.scores is None:
+            self.scores = score_batch(losses, window is None or self.module.train_metrics)
+            if window is None:
+                self.gathered = losses, batch
+            else:
+                self._report.add_to_step(self.scores.sums, divisors)
+        return Gathered(loss, losses, batch, self.module.uid)
 
-    def _require_labels(self, survey: Survey, batch: Any) -> None:
-        """A batch may lack every label, but not the first batches of all of a stage's loaders."""
-        stage, paths = stage_of(self._trainer), self._pipeline.paths
-        arrived = self.item and self.item.survey
-        if any(survey.paths_found()):
+    @cached_property
+    def _combine(self) -> Combine | None:
+        return self.module.combine_losses if is_users("combine_losses", self.module) else None
+
+    def _require_labels(self, losses: TaskLosses, batch: Any) -> None:
+        """A batch may lack every label, but a loader's first batch is then reported."""
+        assert self.prepared and self.prepared.counts
+        stage, paths, counted = (
+            loops.stage_of(self._trainer),
+            self._pipeline.paths,
+            self.prepared.counts,
+        )
+        if losses.counts.has_label_path:
             self._stages_with_labels.add(stage)
-            if survey is not arrived:
+            if losses.counts.divisors is not counted.divisors:  # labels were made on the device
                 paths.look_again(batch)
-        elif (arrived and any(arrived.paths_found())) or (
+        elif counted.has_label_path or (
             stage not in self._stages_with_labels and paths.has_seen_all_of(stage)
         ):
-            raise self.state.tasks.no_label_error(batch)
+            raise ValueError(f"The batch {self.tasks.missing_labels(batch)}")
+        elif (name := paths.first_batch_of) is not None:
+            rank_zero_warn(
+                f"The first batch of {stage} loader {name!r} {self.tasks.missing_labels(batch)}"
+            )
 
-    def _keep_ranks_in_step(self, loss: Tensor, measurement: Measurement, totals: Any) -> Tensor:
-        if not self.state.runs_every_head:
+    def _keep_ranks_in_step(self, loss: Tensor, losses: TaskLosses, divisors: np.ndarray) -> Tensor:
+        if not self.runs_every_head:
             return self._idle.reach_all(loss)
-        tasks = self.state.tasks
-        in_step = [t for number, t in enumerate(tasks.tasks) if totals[tasks.slots(number)].any()]
-        outputs = [measurement.outputs.get(task.output) for task in in_step]
+        in_step = zip(self.tasks.tasks, self.tasks.sum_by_task(divisors))
+        outputs = [losses.outputs.get(task.output) for task, total in in_step if total]
         return loss + zero_through(outputs) if outputs else loss
 
-    # Called by the Trainer.
+    # Called by the Trainer, through the mixin's callback.
 
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if self._is_wrapped() and not self.state.runs_every_head and self._ends_idle_step():
+    def before_backward(self) -> None:
+        if self._ends_idle_step():
             self._idle.watch_backward()
 
-    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+    def after_backward(self) -> None:
         self._idle.drop_unused_gradients()
-        uses_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
-        if uses_scaler and pl_module.automatic_optimization and self._ends_idle_step():
-            self._idle.add_stand_in(trainer.optimizers[0])
+        if self._ends_idle_step():
+            self._idle.add_stand_in()
 
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        self._idle.remove_stand_in()
+    def before_optimizer_step(self, optimizer: Any) -> None:
+        self._idle.remove_stand_in(optimizer)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        self._end_batch("train")
-        if self._window is not None and not _private.is_accumulating(trainer):
-            self._report.end_step(self._window)
+    def end_batch(self, outputs: Any) -> None:
+        trainer, stage = self._trainer, loops.stage_of(self._trainer)
+        current, self.current = self.current, None
+        if self.scores is not None and self.prepared is not None:
+            self._report.add(stage, self.prepared.loader, self.scores)
+        if stage != "train":
+            return
+        has_trained = bool(outputs) or not self.module.automatic_optimization
+        if (
+            self._may_have_forgotten_to_gather
+            and has_trained
+            and current
+            and any(current.needed_tasks)
+        ):
+            self._may_have_forgotten_to_gather = False
+            rank_zero_warn(
+                "training_step did not call self.gather_losses, so its loss is Lightning's mean of "
+                "each batch's mean: not exact under accumulation or on several ranks, and not "
+                "scored. Return `self.gather_losses(outputs, batch).loss`, or delete the step to "
+                "get the mixin's."
+            )
+        if not loops.is_accumulating(trainer):
+            self._report.end_step()
 
-    def on_validation_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        self._end_batch(stage_of(trainer))
+    def start_epoch(self) -> None:
+        self._report.start_epoch(loops.stage_of(self._trainer))
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._report.start_epoch(stage_of(trainer))
-
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self.measurement = self.item = None
-        self._report.end_epoch(stage_of(trainer))
-
-    on_test_batch_end = on_validation_batch_end
-    on_validation_epoch_start = on_test_epoch_start = on_train_epoch_start
-    on_validation_epoch_end = on_test_epoch_end = on_train_epoch_end
-
-    def _end_batch(self, stage: str) -> None:
-        self.state.hold(None, None)
-        self.state.gather_in_step = None
-        if self.measurement is not None and self.item is not None:
-            self._report.add(stage, self.item.loader, self.measurement)
-
-    def _is_wrapped(self) -> bool:
-        """DDP and FSDP wait for every parameter, even on a single rank."""
-        return self.ranks.count > 1 or self._trainer.strategy.model is not self.module
+    def end_epoch(self) -> None:
+        self.prepared = self.current = self.scores = self.gathered = None
+        self._report.end_epoch(loops.stage_of(self._trainer))
 
     def _ends_idle_step(self) -> bool:
         """Whether this backward is the last of a step in which some task has no label."""
-        totals = None if self._window is None else self._window.totals
-        return (
-            totals is not None and not totals.all() and not _private.is_accumulating(self._trainer)
-        )
+        has_idle_task = self._divisors is not None and not self._divisors.all()
+        return has_idle_task and not loops.is_accumulating(self._trainer)
 
 
-def _refuse_unsupported(trainer: Any, module: Any) -> None:
+def _refuse_unsupported(trainer: Trainer, module: Any) -> None:
     strategy, reason = trainer.strategy, None
     steps = filter(None, (getattr(module, name) for name in _STEPS))
     if any("dataloader_iter" in inspect.signature(step).parameters for step in steps):
         reason = "a step that takes dataloader_iter fetches batches whose labels we cannot count"
     elif strategy.handles_gradient_accumulation:
         reason = f"{type(strategy).__name__} accumulates and scales gradients in its own way"
-    elif _private.has_static_graph(strategy):
+    elif loops.has_static_graph(trainer):
         reason = "with static_graph=True, DDP stops averaging a head that is idle in the first step"
     elif trainer.world_size > 1 and not torch.distributed.is_initialized():
         reason = f"{type(strategy).__name__} does not use torch.distributed, which adds up counts"

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import _private
 from ..batches.devices import resolve_device
 from ..batches.move import make_policy, send
 from ..batches.paths import Paths
-from ..patches import Patches
 from . import hyperparameters
-from .namespaces import Callback, is_lightning_class, is_users
-from .pipeline import TRANSFER, Pipeline, Settings
+from .adapter.batch_hooks import TRANSFER, BatchHookDispatch
+from .adapter.namespaces import is_lightning_class
+from .mixin_callback import MixinCallback
+from .pipeline import Pipeline
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule as _Module
@@ -21,53 +21,7 @@ else:
     _Module = object
 
 
-class MixinCallback(Callback):
-    """Joins a Trainer's callbacks on a mixin's behalf, for one run."""
-
-    def __init__(self, module: Any) -> None:
-        self.module = module
-        self._patches = Patches()
-
-    def attach(self, trainer: Any) -> None:
-        _private.check_lightning(trainer)
-        others = [
-            callback
-            for callback in trainer.callbacks
-            if not (isinstance(callback, MixinCallback) and callback.module is self.module)
-        ]
-        # First, so that every other callback sees the scores that it publishes.
-        trainer.callbacks = [self, *others]
-        has_no_validation = trainer.state.fn == "fit" and not _private.has_validation_data(trainer)
-        if has_no_validation and not is_users("validation_step", self.module):
-            # Our default step would make Lightning warn of, and the Tuner ask for, a loader.
-            self._patches.set(self.module, "validation_step", None)
-
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if pl_module is not self.module:  # it is only a part of the module being run
-            self._leave(trainer)
-            return
-        pipeline = Pipeline.of(trainer)
-        pipeline.from_mixin = vars(pl_module).setdefault("_devmove_settings", Settings())
-        pipeline.patches.set(pl_module, "_devmove_pipeline", pipeline)
-        pipeline.patches.on_undo(self._patches.undo)
-        self.join(pipeline)
-
-    def join(self, pipeline: Pipeline) -> None:
-        pass
-
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._leave(trainer)
-        Pipeline.finish(trainer)
-
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._leave(trainer)
-
-    def _leave(self, trainer: Any) -> None:
-        self._patches.undo()
-        trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
-
-
-class TransferMixin(_private.SkipsPreparedBatches, _Module):
+class TransferMixin(BatchHookDispatch, _Module):
     """Gives a LightningModule what `BatchTransfer` does. List it before LightningModule.
 
     Attributes:
@@ -77,7 +31,7 @@ class TransferMixin(_private.SkipsPreparedBatches, _Module):
 
     keep_on_host: Paths = ()
     keep_dtype: Paths = ()
-    _devmove_pipeline: Pipeline | None = None
+    _devmove_pipeline = None  # not annotated, or TorchScript would take it for state
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -89,9 +43,6 @@ class TransferMixin(_private.SkipsPreparedBatches, _Module):
                 f"{cls.__name__}, or it does nothing. Write "
                 f"`class {cls.__name__}({mixin.__name__}, LightningModule)`."
             )
-
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        return super().on_before_batch_transfer(batch, dataloader_idx)
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int = 0
@@ -116,7 +67,7 @@ class TransferMixin(_private.SkipsPreparedBatches, _Module):
         # Not `setup` or `configure_callbacks`, which users override without calling super().
         super(TransferMixin, type(self)).trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if trainer is not None and trainer.state.status == "running":
-            self._devmove_callback().attach(trainer)
+            MixinCallback.attach(trainer)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Store any tasks and callbacks among the hyperparameters as plain data."""
@@ -147,9 +98,7 @@ class TransferMixin(_private.SkipsPreparedBatches, _Module):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         state.pop("_devmove_pipeline", None)
-        if state.get("validation_step", True) is None:
-            del state["validation_step"]
         return state
 
-    def _devmove_callback(self) -> MixinCallback:
-        return MixinCallback(self)
+    def _devmove_join(self, pipeline: Pipeline) -> None:
+        pipeline.patches.set(self, "_devmove_pipeline", pipeline)

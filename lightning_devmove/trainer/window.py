@@ -1,59 +1,59 @@
-"""The batches of one optimizer step, and their labels' counts over all ranks."""
+"""The batches of one optimizer step, and what their losses are divided by."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
-from ..tasks.shipped import Shipped
-from ..tasks.survey import Survey
-from .lookahead import Item
+from ..tasks.label_counts import LabelCounts
 from .ranks import Ranks
 
 
-class Window:
-    """The ranks' counts are added when the first batch's losses are due.
+class Window(NamedTuple):
+    """One optimizer step.
 
     Attributes:
         scale: Undoes DDP's mean over ranks and Lightning's division by `accumulate_grad_batches`,
             which it also applies to a short last window.
-        totals: Each slot's count over the step.
-        logged_totals: The same for the losses that are logged, if a step gathers several.
-        factors: What the slots' sums were last multiplied by, kept to spare a copy.
+        totals: The divisors of all its batches on all ranks, as `divisors_both_ways` gives them.
+            None without accumulation, where the ranks can wait for the step's own labels.
     """
 
-    def __init__(self, items: list[Item], accumulation: int, ranks: Ranks) -> None:
-        self.scale = float(accumulation * ranks.count)
-        self.totals: np.ndarray | None = None
-        self.logged_totals: np.ndarray | None = None
-        self.factors: Shipped | None = None
-        self._ranks = ranks
-        self._counts = {item.index: item.survey.counts for item in items if item.survey is not None}
-        self._later = items[1:]
+    scale: float
+    totals: np.ndarray | None = None
 
-    def totals_with(self, index: int, survey: Survey) -> np.ndarray:
-        """The totals, given what the batch at `index` holds now that its losses are due."""
-        if self.totals is None or len(self._counts) == 1:
-            for item in self._later:
-                # The first output may have shown that labels are soft, which changes their count.
-                if item.index > index and item.survey is not None and item.survey.is_outdated():
-                    item.survey, item.staged = item.survey.again(item.batch), None
-                    self._counts[item.index] = item.survey.counts
-            self._later = []
-            self._counts[index] = survey.counts
-            self.totals = self._ranks.sum(self.local_totals())
-        elif (counted := self._counts[index]) is not survey.counts:
-            changed = np.flatnonzero(~np.isclose(survey.counts, counted, rtol=1e-12, atol=0))
-            if changed.size:
-                slot = changed[0]
-                raise RuntimeError(
-                    f"Task {survey.tasks.names[slot]!r}: with accumulate_grad_batches > 1, a "
-                    "batch's label count must not change after on_before_batch_transfer, since "
-                    f"earlier batches of the step were weighted by it. It was {counted[slot]:g} "
-                    f"and is now {survey.counts[slot]:g}. Make or edit the labels in "
-                    "on_before_batch_transfer or the loader, or do not accumulate."
-                )
-        return self.totals
+    @classmethod
+    def add_up(
+        cls, counts: Sequence[LabelCounts], slots: int, accumulation: int, ranks: Ranks
+    ) -> Window:
+        """Call it on every rank."""
+        local = sum((batch.divisors_both_ways() for batch in counts), np.zeros((2, slots)))
+        return cls(float(accumulation * ranks.count), ranks.sum(local))
 
-    def local_totals(self) -> np.ndarray:
-        first, *others = self._counts.values()
-        return sum(others, first)
+    def divisors(self, counted: LabelCounts, gathered: LabelCounts, ranks: Ranks) -> np.ndarray:
+        """The step's divisors, for a batch that was `counted` on the host and is now `gathered`."""
+        if self.totals is None:
+            return ranks.sum(gathered.divisors)
+        is_vector = gathered.vector_slots()
+        if gathered.divisors is not counted.divisors:
+            _require_same(_as_read(counted.divisors_both_ways(), is_vector), gathered)
+        return _as_read(self.totals, is_vector)
+
+
+def _as_read(both_ways: np.ndarray, is_vector: np.ndarray) -> np.ndarray:
+    return np.where(is_vector, both_ways[1], both_ways[0])
+
+
+def _require_same(expected: np.ndarray, gathered: LabelCounts) -> None:
+    changed = np.flatnonzero(~np.isclose(gathered.divisors, expected, rtol=1e-12, atol=0))
+    if changed.size:
+        slot = changed[0]
+        raise RuntimeError(
+            f"Task {gathered.tasks.names[slot]!r}: with accumulate_grad_batches > 1, a batch's "
+            "label count must not change after on_before_batch_transfer, since the step's other "
+            f"batches are weighted by it. It was {expected[slot]:g} and is now "
+            f"{gathered.divisors[slot]:g}. Make or edit the labels in on_before_batch_transfer or "
+            "the loader, or do not accumulate."
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ MOST_LISTED_TASKS = 30
 _SPREAD = {"min": 0, "lower quartile": 25, "median": 50, "upper quartile": 75, "max": 100}
 
 
-def summarise(rows: Rows) -> str:
+def summarise(rows: Rows, diverged: Collection[str]) -> str:
     """Each task on a line, or with many tasks, how each figure is spread over them."""
     keys = list(dict.fromkeys(key for row in rows.values() for key in row))
     if len(rows) <= MOST_LISTED_TASKS:
@@ -25,7 +25,8 @@ def summarise(rows: Rows) -> str:
     defined = {key: _defined(rows, key) for key in keys}
     lines = [["defined for", *(str(len(defined[key])) for key in keys)]]
     for name, percent in {"mean": None, **_SPREAD}.items():
-        lines.append([name, *(_cell(k, _statistic(defined[k], percent)) for k in keys)])
+        values = (math.nan if k in diverged else _statistic(defined[k], percent) for k in keys)
+        lines.append([name, *map(_cell, keys, values)])
     return text_table([f"{len(rows)} tasks", *keys], lines)
 
 

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from .. import _private
+from ..data.source import samplers_of, splits_by_rank
+from ..trainer.adapter import loops
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
 
 
 class _Recorder:
@@ -18,12 +23,15 @@ class _Recorder:
         drawn: The indices by batch number, in the loop's own pass and no one else's.
     """
 
-    def __init__(self, sampler: Any, shares_one_pass: bool) -> None:
+    def __init__(
+        self, sampler: Any, shares_one_pass: bool, is_the_loop: Callable[[], bool]
+    ) -> None:
+        self._is_the_loop = is_the_loop
         self.recorded, self._shares_one_pass = sampler, shares_one_pass
         self.drawn: dict[int, Any] = {}
 
     def __iter__(self) -> Iterator[Any]:
-        if _private.is_starting_a_loop():
+        if self._is_the_loop():
             self.drawn = {}
             return self._recording(self.drawn)
         if self._shares_one_pass:  # persistent workers: the loop's pass has just been restarted
@@ -32,6 +40,9 @@ class _Recorder:
 
     def __len__(self) -> int:
         return len(self.recorded)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_is_the_loop": bool}  # a copy serves no loop
 
     def __getattr__(self, name: str) -> Any:
         if name == "recorded":  # while being unpickled
@@ -44,14 +55,26 @@ class _Recorder:
             yield indices
 
 
-def recording_copy(loader: Any) -> Any:
+def recording_copy(loader: Any, module: LightningModule) -> Any:
     """A copy, so that the user's own loader may be used elsewhere at the same time."""
     if not _has_indices(loader):
         return loader
     sampler = getattr(loader, name := _sampler_name(loader))
-    if isinstance(sampler, _Recorder) or hasattr(sampler, "seen_batch_indices"):
+    if isinstance(sampler, _Recorder):
+        sampler = sampler.recorded
+    if hasattr(sampler, "seen_batch_indices"):
         return loader  # in predict, Lightning keeps a record of its own
-    return _private.unstarted_copy(loader, **{name: _Recorder(sampler, loader.persistent_workers)})
+    # The user's code runs in hooks, and the loop outside them, bar one that began the whole run.
+    outside = None, loops.running_hook(module)
+    recorder = _Recorder(
+        sampler, loader.persistent_workers, lambda: loops.running_hook(module) in outside
+    )
+    return _private.unstarted_copy(loader, **{name: recorder})
+
+
+def shares_rows_with_other_ranks(loader: Any) -> bool:
+    """Whether an index means the same row on every rank, as it does for a distributed sampler."""
+    return any(map(splits_by_rank, samplers_of(loader)))
 
 
 def drawn_indices(loader: Any, batch_index: int) -> np.ndarray | None:

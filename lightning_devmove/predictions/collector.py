@@ -5,19 +5,22 @@ from __future__ import annotations
 import os
 import uuid
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from .. import _private
-from ..predictions import parquet
-from ..predictions.results import Results
+from ..trainer.adapter import loops
+from ..trainer.adapter.namespaces import Callback
+from ..trainer.multitask_mixin import MultiTaskMixin
+from ..trainer.pipeline import Pipeline
+from . import parquet
 from .collection import Collection
-from .multitask_mixin import MultiTaskMixin
-from .namespaces import Callback
-from .pipeline import Pipeline
+from .results import Results
+from .row_indices import recording_copy
 
 if TYPE_CHECKING:
     import pandas as pd
+    from lightning.pytorch import LightningModule, Trainer
 
 _NOTHING = Results({}, lambda name: [], [], "dataset")
 
@@ -67,7 +70,7 @@ class PredictionCollector(Callback):
     def to_pandas(self) -> pd.DataFrame:
         return self.results.to_pandas()
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not isinstance(pl_module, MultiTaskMixin):
             raise TypeError(
                 f"PredictionCollector needs a MultiTaskMixin. Found {type(pl_module).__name__}."
@@ -76,28 +79,34 @@ class PredictionCollector(Callback):
             raise ValueError("order='uid' needs the module's `uid` to name the ids. Found None.")
         if self.output_dir is not None:
             parquet.require_pyarrow()
-        elif _private.spawns_processes(trainer):
+        elif loops.spawns_processes(trainer):
             raise ValueError(
                 "Results in memory are lost with a spawned process. Give PredictionCollector an "
                 "output_dir, or use strategy='ddp'."
             )
-        pipeline = Pipeline.of(trainer)
-        assert pipeline.tasks is not None
-        pipeline.tasks.loaders.records_indices = True
+        pipeline = Pipeline.find(trainer)
+        assert pipeline is not None
+        pipeline.loaders.for_evaluation = partial(recording_copy, module=pl_module)
         pipeline.patches.on_undo(self._abandon)
 
-    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self._results = _NOTHING
             self._collection = Collection(trainer, self.output_dir, self.keep, self.order)
 
     def on_validation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        *_: Any,
+        **__: Any,
     ) -> None:
         if self._collection is not None:
             self._collection.add(outputs, batch)
 
-    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._collection is not None:
             self._results, self._collection = self._collection.finish(self._id), None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 
-from ..remembered import RemembersArguments
+from ...remembered import RemembersArguments
 
 _LIGHTNING_PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 _NOT_USERS = (*_LIGHTNING_PACKAGES, "lightning_devmove.")

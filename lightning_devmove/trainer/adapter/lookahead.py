@@ -6,25 +6,7 @@ import copy
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-from .. import _private
-
-if TYPE_CHECKING:
-    from ..tasks.survey import Survey
-    from .window import Window
-
-
-@dataclass(eq=False)
-class Item(_private.Prepared):
-    """A host batch, and what has been done for it so far."""
-
-    batch: Any
-    index: int
-    loader: int
-    survey: Survey | None = None
-    window: Window | None = None
-    staged: tuple[Any, Any] | None = None  # the moved batch, and the event that ends its copy
+from typing import Any
 
 
 @dataclass
@@ -40,7 +22,7 @@ class LookAhead(Iterator[Any]):
     def __init__(self, fetcher: Any, keeps_states: bool) -> None:
         self._fetcher, self._source = fetcher, fetcher.iterator
         self._loaders = fetcher.combined_loader
-        self._keeps_states = keeps_states and bool(_private.loader_states(self._loaders))
+        self._keeps_states = keeps_states and bool(self._loaders._state_dicts())
         self._buffer: deque[_Fetched] = deque()
         self._states_before_latest: list[Any] | None = None
 
@@ -57,21 +39,24 @@ class LookAhead(Iterator[Any]):
             raise fetched.error
         return fetched.entry
 
-    def upcoming(self, count: int) -> list[list[Any]]:
-        """Up to `count` of the next entries. A batch put in one is what the loop will get.
+    def peek(self, offset: int) -> list[Any] | None:
+        """The entry that is `offset` after the next. A batch put in it is what the loop will get.
 
-        A loader's error, like its end, is kept until the loop reaches it.
+        None past the end, or at a loader's error, which is kept until the loop reaches it.
         """
-        fetcher = self._fetcher
+        fetcher, buffer = self._fetcher, self._buffer
         # With an unsized loader, the fetcher already holds a batch to learn of the end in time.
-        fetcher.batches[:] = entries = [list(entry) for entry in fetcher.batches]
-        wanted = 0 if fetcher.done else count - len(entries)
-        if fetcher.length is not None:
-            wanted = min(wanted, fetcher.length - fetcher.fetched)
-        while len(self._buffer) < wanted and not (self._buffer and self._buffer[-1].error):
-            self._buffer.append(self._fetch())
-        entries += [fetched.entry for fetched in self._buffer if fetched.entry is not None]
-        return entries[:count]
+        if offset < len(fetcher.batches):
+            entry = fetcher.batches[offset] = list(fetcher.batches[offset])
+            return entry
+        offset -= len(fetcher.batches)
+        if fetcher.done or (
+            fetcher.length is not None and fetcher.fetched + offset >= fetcher.length
+        ):
+            return None
+        while len(buffer) <= offset and not (buffer and buffer[-1].error):
+            buffer.append(self._fetch())
+        return buffer[offset].entry if offset < len(buffer) else None
 
     def states_to_save(self) -> list[Any] | None:
         """The loaders' states from before the batches that were fetched but not yet used."""
@@ -82,13 +67,11 @@ class LookAhead(Iterator[Any]):
     def give_back(self) -> None:
         """Rewind the loaders, for the sake of a checkpoint that is saved after the run."""
         if self._buffer and (states := self.states_to_save()) is not None:
-            _private.load_loader_states(self._loaders, states)
+            self._loaders._load_state_dicts(states)
         self._buffer.clear()
 
     def _fetch(self) -> _Fetched:
-        states = (
-            copy.deepcopy(_private.loader_states(self._loaders)) if self._keeps_states else None
-        )
+        states = copy.deepcopy(self._loaders._state_dicts()) if self._keeps_states else None
         try:
             return _Fetched(list(next(self._source)), None, states)
         except Exception as error:

@@ -15,7 +15,7 @@ _PADDING_AT_THE_END = (
 )
 
 
-def drop_repeat(loader: Any, patches: Patches) -> bool:
+def drop_padding(loader: Any, patches: Patches) -> bool:
     """Have the sampler leave out its repeat. True if that is a batch of its own, and so must stay.
 
     A rank gets one repeat at most, as its last row. Masking it there would not do, since collate

@@ -12,6 +12,7 @@ from torchmetrics import Metric, classification, regression
 
 from .. import _private
 from ..batches.move import move_to_device
+from ..batches.walk import apply_to_sample
 
 # What a column's metric has seen: for each metric within it, its states by name.
 State = list[dict[str, Any]]
@@ -61,7 +62,8 @@ class ColumnMetrics:
 
     def export(self, columns: Iterable[int]) -> dict[int, State]:
         states = {c: [part.metric_state for part in _parts(self._of(c))] for c in columns}
-        return move_to_device(states, "cpu")
+        # Copies: a state may be a view of all columns' entries, which pickling would send whole.
+        return apply_to_sample(lambda state: state.to("cpu", copy=True), states)
 
     def compute(self, column: int, by_rank: Sequence[State] | None = None) -> Any:
         """The value for a column, from this process's updates or from every rank's states."""

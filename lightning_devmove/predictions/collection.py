@@ -5,36 +5,38 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
-from .. import _private
 from ..batches.paths import Parts, parse
 from ..data.mixer import TaskMixer
-from ..predictions import parquet
-from ..predictions.extract import all_rows, extra_column, labelled_rows
-from ..predictions.results import Results
-from ..predictions.stores import DiskStore, MemoryStore
-from ..predictions.table import Table, take_rows
-from ..tasks.measure import outputs_by_key
+from ..tasks.losses import outputs_by_key
 from ..tasks.uids import read_uids
-from .first_batches import stage_of
-from .loaders import loader_names
-from .pipeline import Pipeline
-from .row_indices import drawn_indices
+from ..trainer.adapter import loops
+from ..trainer.loaders import loader_names
+from ..trainer.task_run import TaskRun
+from . import parquet
+from .extract import all_rows, extra_column, labelled_rows
+from .results import Results
+from .row_indices import drawn_indices, shares_rows_with_other_ranks
+from .stores import DiskStore, MemoryStore
+from .table import Table, take_rows
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 class Collection:
     def __init__(
-        self, trainer: Any, output_dir: Path | None, keep: Sequence[str], order: str
+        self, trainer: Trainer, output_dir: Path | None, keep: Sequence[str], order: str
     ) -> None:
-        run = Pipeline.of(trainer).tasks
+        run = TaskRun.find(trainer)
         assert run is not None
         self._run, self._keep, self._order = run, keep, order
-        self._stage, self._loader_names = stage_of(trainer), loader_names(trainer)
-        self._loaders = _private.active_fetcher(trainer).combined_loader.flattened
+        self._stage, self._loader_names = loops.stage_of(trainer), loader_names(trainer)
+        self._loaders = loops.active_loaders(trainer).flattened
         if len(self._loaders) > len(self._loader_names):
             raise ValueError(
                 "PredictionCollector needs loaders that take turns. Found a CombinedLoader that "
@@ -45,27 +47,27 @@ class Collection:
                 "PredictionCollector needs to know each row's place in its data set. Found a "
                 "TaskMixer: pass the dict of loaders itself."
             )
-        self._columns = {task.name: task.columns for task in run.state.tasks.tasks}
+        self._columns = {task.name: task.columns for task in run.tasks.tasks}
         if clash := set(keep) & self._columns.keys():
             raise ValueError(f"keep is for outputs that are no task's name. Found {min(clash)!r}.")
         self._columns |= dict.fromkeys(keep)
-        self._own_uids = {task.name: task.uid for task in run.state.tasks.tasks if task.uid}
+        self._own_uids = {task.name: task.uid for task in run.tasks.tasks if task.uid}
         self._rows_seen: Counter[int] = Counter()
         self._store = MemoryStore() if output_dir is None else self._disk_store(output_dir)
 
     def add(self, step_output: Any, batch: Any) -> None:
-        item = self._run.item
-        assert item is not None
-        indices = drawn_indices(self._loaders[item.loader], item.index)
-        if self._run.loaders.repeats_in(item):
+        prepared, gathered = self._run.prepared, self._run.gathered
+        assert prepared is not None
+        indices = drawn_indices(self._loaders[prepared.loader], prepared.index)
+        if prepared.padding:
             return
-        batch = batch if item.batch is None else item.batch  # the step may have reordered it
+        batch = batch if gathered is None else gathered[1]  # the step may have reordered it
         ids_by_path: dict[Parts | None, Table] = {}
         for name, is_active, table in self._extract(step_output):
             count = len(next(iter(table.values())) if is_active is None else is_active)
             path = self._own_uids.get(name)
             if path not in ids_by_path:
-                ids_by_path[path] = self._identify(name, batch, item.loader, indices, count)
+                ids_by_path[path] = self._identify(name, batch, prepared.loader, indices, count)
             ids = ids_by_path[path]
             if count != len(ids["row"]):
                 raise _other_rows(name, len(ids["row"]), count)
@@ -97,18 +99,19 @@ class Collection:
             parquet.discard_run(self._store.folder)
 
     def _extract(self, step_output: Any) -> Iterator[tuple[str, np.ndarray | None, Table]]:
-        tasks, measurement = self._run.state.tasks, self._run.measurement
+        tasks, gathered = self._run.tasks, self._run.gathered
         if self._stage == "predict":
             outputs = outputs_by_key(tasks, step_output)
             for task in tasks.tasks:
                 if outputs.get(task.output) is not None:
                     yield task.name, None, all_rows(task, outputs[task.output])
-        elif measurement is None:
+        elif gathered is None:
             return
         else:
-            outputs = measurement.outputs
+            losses, _ = gathered
+            outputs = losses.outputs
             for number, task in enumerate(tasks.tasks):
-                if (found := labelled_rows(measurement, number)) is not None:
+                if (found := labelled_rows(losses, number)) is not None:
                     yield task.name, *found
         for key in self._keep:
             if outputs.get(key) is not None:
@@ -118,6 +121,7 @@ class Collection:
         self, name: str, batch: Any, loader: int, indices: np.ndarray | None, count: int
     ) -> Table:
         ranks, uid = self._run.ranks, self._own_uids.get(name, self._run.module.uid)
+        has_indices = indices is not None
         if name in self._own_uids or (indices is not None and len(indices) != count):
             if indices is not None and name not in self._own_uids and self._order != "uid":
                 raise _other_rows(name, len(indices), count)
@@ -127,6 +131,9 @@ class Collection:
             indices = (self._rows_seen[loader] + np.arange(count)) * ranks.count + ranks.own
             self._rows_seen[loader] += count
         uids = indices if uid is None else _as_array(read_uids(batch, parse(uid), count))
+        if uid is None and has_indices and not shares_rows_with_other_ranks(self._loaders[loader]):
+            # Another rank's row of the same index is another row, and no uid would show that.
+            indices = np.where(indices < 0, indices, indices * ranks.count + ranks.own)
         return {"loader": np.full(count, loader, dtype=np.int32), "row": indices, "uid": uids}
 
     def _disk_store(self, output_dir: Path) -> DiskStore:

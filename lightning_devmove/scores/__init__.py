@@ -1,0 +1,1 @@
+"""An epoch's losses and metrics, added up over batches and ranks."""

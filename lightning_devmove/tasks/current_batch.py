@@ -1,0 +1,114 @@
+"""The batch that a step has in hand, and counts that are true of its labels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _private
+from ..batches.lookup import ABSENT, lookup
+from ..batches.paths import Parts
+from .label_counts import LabelCounts, count_labels
+from .losses import TaskLosses, outputs_by_key, sum_losses, vectors_shown_by
+from .tensors import to_host_array
+from .unrounded import Rounding, Unrounded
+
+
+class CurrentBatch:
+    """The counts made on the host serve for as long as the labels stay as they arrived.
+
+    Attributes:
+        batch: The step's batch, or the latest that it has passed to `self(...)` or gathered.
+        counts: Of `batch`, when it was last followed.
+        shown: By task number, the mask that `self.active` has given to `forward`.
+        needed_tasks: Whether each task has a label. Plain lists, which torch.compile can read.
+        needed_slots: The same for each slot.
+    """
+
+    def __init__(
+        self,
+        batch: Any,
+        counts: LabelCounts,
+        known_vectors: dict[tuple[int, int], bool],
+        padding: Sequence[Parts],
+        rounding: Rounding | None,
+    ) -> None:
+        self.tasks = counts.tasks
+        self.shown: dict[int, Tensor] = {}
+        self._known_vectors, self._padding, self._rounding = known_vectors, padding, rounding
+        self._hold(batch, counts)
+
+    def is_unchanged(self, batch: Any, only: int | None = None) -> bool:
+        """Whether `batch` holds the counted labels and sample weights, or one task's."""
+        for stamps in self._stamps if only is None else [self._stamps[only]]:
+            for path, source, stamp in stamps:
+                if lookup(batch, path) is not source or _stamp(source) != stamp:
+                    return False
+        return True
+
+    def follow(self, batch: Any, only: int | None = None) -> LabelCounts:
+        """Take `batch` in hand. Other labels are counted again, which on a device syncs."""
+        if self.is_unchanged(batch, only):
+            self.batch = batch
+        else:
+            self._recount(batch)
+        return self.counts
+
+    def carry_over(self, batch: Any, moved: Any) -> None:
+        """If `batch` has the counted labels, `moved` has them too, and needs no new count."""
+        if self.is_unchanged(batch):
+            self._hold(moved, self.counts.moved(moved))
+
+    @torch.compiler.disable
+    def offer(self, argument: Any) -> None:
+        """Follow what `forward` is called with, if it is a batch and not only the inputs."""
+        if isinstance(argument, (tuple, list)) and (
+            not isinstance(self.batch, (tuple, list))
+            or len(argument) != len(self.batch)
+            or any(argument is part for part in self.batch)
+        ):
+            return
+        if any(lookup(argument, task.label) is not ABSENT for task in self.tasks.tasks):
+            self.follow(argument)
+
+    def losses(self, outputs: Any, batch: Any) -> TaskLosses:
+        by_key = outputs_by_key(self.tasks, outputs)
+        vectors = vectors_shown_by(by_key, self.follow(batch), self.shown)
+        self._known_vectors.update(vectors)
+        if not self.counts.agrees_with(vectors):
+            self._recount(batch, keeps_slices=True)
+        return sum_losses(self.counts, by_key, dict(self.shown))
+
+    def _recount(self, batch: Any, keeps_slices: bool = False) -> None:
+        rounding, masks = self._rounding, self.counts.slice_masks if keeps_slices else None
+        slicing = nullcontext if rounding is None else partial(Unrounded, rounding, batch)
+        arguments = self._known_vectors, self._padding, slicing, masks
+        self._hold(batch, count_labels(self.tasks, batch, *arguments))
+
+    def _hold(self, batch: Any, counts: LabelCounts) -> None:
+        self.batch, self.counts = batch, counts
+        self.needed_slots: list[bool] = (counts.found > 0).tolist()
+        self.needed_tasks: list[bool] = (self.tasks.sum_by_task(counts.found) > 0).tolist()
+        self._stamps = [
+            [(task.label, source, _stamp(source))]
+            for task, source in zip(self.tasks.tasks, counts.sources)
+        ]
+        for labels in counts.groups:
+            if (path := labels.task.sample_weight) is not None:
+                self._stamps[labels.numbers[0]].append(
+                    (path, labels.weights, _stamp(labels.weights))
+                )
+
+
+def _stamp(source: Any) -> Any:
+    """On the host, the bytes: edits through NumPy or `.data` leave no other trace."""
+    if not isinstance(source, Tensor):
+        return None
+    if source.is_cpu:
+        return source.shape, to_host_array(source).tobytes()
+    return _private.version_of(source)

@@ -1,0 +1,250 @@
+"""From outputs and labels to each slot's summed loss."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .label_counts import LabelCounts
+from .labels import Labels, any_below, index_of, take
+from .task import Task
+from .task_set import TaskSet
+from .tensors import at_least_float32, index_on, to_host_array
+
+# Below these numbers of output values, fewer operations gain more than fewer entries.
+SMALL_ON_THE_CPU = 1 << 12
+SMALL_ON_A_DEVICE = 1 << 22
+
+Outputs = Mapping[Any, Any]
+# By task number, the mask that `forward` was shown, and by which it may have cut its output.
+ShownMasks = Mapping[int, Tensor]
+
+
+class Fit(NamedTuple):
+    """An output, aligned with its labels.
+
+    Attributes:
+        selected_dims: How many of the label's leading dimensions `select` has made into one.
+            0 if the output covers every position.
+    """
+
+    labels: Labels
+    output: Tensor
+    selected_dims: int = 0
+
+    def entries(self) -> tuple[Tensor, Tensor]:
+        """The output and the label at each entry."""
+        labels, output, dims = self
+        if dims == 0:
+            picked = labels.pick(output)
+        else:
+            picked = take(output, len(labels.shape) - dims + 1, self._index_in_selection())
+        return at_least_float32(picked), labels.pick(labels.label)
+
+    def on_active_rows(self) -> tuple[Tensor, Tensor]:
+        """The detached output and label on the rows that have any entry."""
+        labels, output, dims = self.labels, self.output.detach(), self.selected_dims
+        if dims == 0:
+            output = labels.select(output, 1)
+        elif dims > 1:
+            # Only some positions were computed, so the rest of each row is unknown.
+            chosen = any_below(labels.select(labels.mask, 1), dims)
+            blank = output.new_full((chosen.numel(), *output.shape[1:]), torch.nan)
+            output = blank.index_copy_(0, index_of(chosen, len(output)), output)
+            output = output.reshape(*chosen.shape, *output.shape[1:])
+        return at_least_float32(output), labels.select(labels.label.detach(), 1)
+
+    def _index_in_selection(self) -> Tensor | None:
+        labels, output, dims = self
+        if output.shape[: len(labels.shape) - dims + 1].numel() == labels.entry_count:
+            return None
+        return index_of(labels.select(labels.mask, dims), labels.entry_count)
+
+
+class TaskLosses(NamedTuple):
+    """One batch's losses.
+
+    Attributes:
+        sums: Each slot's summed loss, in float32 or wider. None if the batch has no label at all.
+    """
+
+    counts: LabelCounts
+    outputs: Outputs
+    shown: ShownMasks
+    sums: Tensor | None
+
+    def fit(self, labels: Labels) -> Fit:
+        return _checked_fit(labels, self.outputs, self.shown)
+
+
+def outputs_by_key(tasks: TaskSet, outputs: Any) -> Outputs:
+    if type(outputs) is dict:
+        return outputs
+    if isinstance(outputs, Tensor) and len({task.output for task in tasks.tasks}) == 1:
+        return {tasks.tasks[0].output: outputs}
+    if isinstance(outputs, Mapping):
+        return outputs
+    if outputs is None:
+        return {}
+    if isinstance(outputs, (tuple, list)):
+        return dict(enumerate(outputs)) | dict(zip(getattr(outputs, "_fields", ()), outputs))
+    raise TypeError(
+        f"With several tasks, forward must return a dict with keys "
+        f"{[task.output for task in tasks.tasks[:5]]}. Found a {type(outputs).__name__}."
+    )
+
+
+def vectors_shown_by(
+    outputs: Outputs, counts: LabelCounts, shown: ShownMasks
+) -> dict[tuple[int, int], bool]:
+    """Which float labels hold vectors, as the outputs' shapes tell. Keyed as `KnownVectors`."""
+    found = {}
+    for labels in counts.groups:
+        number, task = labels.numbers[0], labels.task
+        label, output = counts.sources[number], outputs.get(task.output)
+        if labels.entry_count and task._may_be_vectors(label) and isinstance(output, Tensor):
+            if _fit(labels, output, shown) is not None:
+                found[number, label.ndim] = labels.is_vector
+            elif labels.is_vector or output.shape == label.shape or number in shown:
+                found[number, label.ndim] = not labels.is_vector
+    return found
+
+
+def sum_losses(counts: LabelCounts, outputs: Outputs, shown: ShownMasks) -> TaskLosses:
+    parts, numbers = [], []
+    for labels in counts.groups:
+        if not labels.entry_count:
+            continue
+        if len(labels.numbers) == 1:
+            fits = [_checked_fit(labels, outputs, shown)]
+        else:
+            fits = _stack_fits(counts, labels, outputs, shown)
+        for fit in fits:
+            parts.append(_masked_sums(fit) if _prefers_masking(fit) else _picked_sums(fit))
+            numbers += fit.labels.numbers
+    sums = _in_slot_order(counts.tasks, parts, numbers) if parts else None
+    return TaskLosses(counts, outputs, shown, sums)
+
+
+def _prefers_masking(fit: Fit) -> bool:
+    labels, output, selected_dims = fit
+    if selected_dims or not labels.task._has_elementwise_loss:
+        return False
+    positions = labels.counted_mask.numel()
+    if labels.entry_count == positions:
+        return True
+    if output.numel() <= (SMALL_ON_THE_CPU if output.is_cpu else SMALL_ON_A_DEVICE):
+        return True
+    if output.numel() == positions:  # one value a label
+        return not output.is_cpu
+    return 2 * labels.entry_count >= positions  # picking would copy most of the output
+
+
+def _masked_sums(fit: Fit) -> Tensor:
+    """Compute the loss at every position, and leave the holes out of the sum."""
+    labels, output, _ = fit
+    mask = None if labels.is_dense else labels.mask
+    losses = labels.task._masked_losses(at_least_float32(output), labels.label, mask, labels.spread)
+    if (weights := labels.weight_by_position()) is not None:
+        losses = losses * (weights if mask is None else weights.where(mask, 0)).to(losses.dtype)
+    return labels.sum_by_column(losses)
+
+
+def _picked_sums(fit: Fit) -> Tensor:
+    """Compute the loss at the entries alone."""
+    labels, task = fit.labels, fit.labels.task
+    output, label = fit.entries()
+    losses = task._losses(output, label, lambda weights: labels.pick(labels.spread(weights)))
+    if not isinstance(losses, Tensor) or losses.shape[:1] != (labels.entry_count,):
+        found = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
+        raise task.error(
+            f"the loss must be unreduced, one value for each of the {labels.entry_count} labels "
+            f"(reduction='none'). Found {found}."
+        )
+    losses = at_least_float32(losses)
+    if losses.ndim > 1:
+        losses = losses.flatten(1).sum(1)
+    if (weights := labels.weight_by_position()) is not None:
+        losses = losses * labels.pick(weights).to(losses.dtype)
+    if len(labels.found) == 1:
+        return losses.sum(0, keepdim=True)
+    if (index := labels.index) is not None:
+        # Not index_add, which sums in sequence and so loses digits over many entries.
+        losses = losses.new_zeros(labels.counted_mask.numel()).scatter_(0, index, losses)
+    return labels.sum_by_column(losses.view(labels.shape))
+
+
+def _in_slot_order(tasks: TaskSet, parts: list[Tensor], numbers: list[int]) -> Tensor:
+    """Join the sums of the tasks with these `numbers`, with zeros for the others."""
+    device = parts[0].device
+    sums = parts[0] if len(parts) == 1 else torch.cat([part.to(device) for part in parts])
+    if numbers == list(range(len(tasks.tasks))):
+        return sums
+    slots = tuple(s for n in numbers for s in range(tasks.starts[n], tasks.starts[n + 1]))
+    return sums.new_zeros(len(tasks)).scatter_(0, index_on(slots, device), sums)
+
+
+def _stack_fits(
+    counts: LabelCounts, stack: Labels, outputs: Outputs, shown: ShownMasks
+) -> list[Fit]:
+    """One fit for the whole stack, or if its outputs are not alike, one for each active task."""
+    tasks, found = [counts.tasks.tasks[number] for number in stack.numbers], stack.found.tolist()
+    given = [_output(task, outputs) if count else None for task, count in zip(tasks, found)]
+    output = stack.task._stack_outputs(given, stack.shape[1], stack.highest)
+    if output is not None:
+        return [Fit(stack.on(output.device), output)]
+    members = map(counts.of, stack.numbers)
+    return [_checked_fit(one, outputs, shown) for one in members if one and one.entry_count]
+
+
+def _checked_fit(labels: Labels, outputs: Outputs, shown: ShownMasks) -> Fit:
+    task = labels.task
+    output = _output(task, outputs)
+    fit = _fit(labels.on(output.device), output, shown)
+    if fit is None:
+        raise task.error(
+            f"the output must have {task._expected_output(labels.shape)}. "
+            f"Found {list(output.shape)} for a label of shape {list(labels.label.shape)}."
+        )
+    task._check_output(fit.output, labels.label if labels.is_vector else labels.highest[0])
+    return fit
+
+
+def _fit(labels: Labels, output: Tensor, shown: ShownMasks) -> Fit | None:
+    if output.ndim == 0:  # what `squeeze()` leaves of a batch of one row
+        output = output.reshape(1)
+    task, shape = labels.task, labels.shape
+    if (aligned := task.align(output, shape)) is not None:
+        return Fit(labels, aligned)
+    if (shown_mask := shown.get(labels.numbers[0])) is None:
+        return None
+    for dims in range(len(shape), 0, -1):
+        aligned = task.align(output, (labels.selected_count(dims), *shape[dims:]))
+        if aligned is not None and _select_alike(shown_mask, labels.counted_mask, dims):
+            return Fit(labels, aligned, dims)
+    return None
+
+
+def _select_alike(shown: Tensor, mask: Tensor, dims: int) -> bool:
+    """An output that was cut by another mask would be paired with the wrong labels."""
+    if shown is mask:
+        return True
+    before, now = (any_below(to_host_array(one), dims) for one in (shown, mask))
+    return np.array_equal(before, now)
+
+
+def _output(task: Task, outputs: Outputs) -> Tensor:
+    output = outputs.get(task.output)
+    if output is None:
+        raise task.error(
+            f"the batch has labels for it, so the outputs must hold {task.output!r}. "
+            f"Found {[key for key, value in outputs.items() if value is not None][:20]}."
+        )
+    if not isinstance(output, Tensor) or not output.is_floating_point():
+        found = output.dtype if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise task.error(f"the output must be a floating-point tensor. Found {found}.")
+    return output

@@ -1,0 +1,71 @@
+"""Small conversions between host arrays and tensors."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batches.devices import kind_of
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if kind_of(device) == "mps" else torch.float64
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
+def to_host_array(tensor: Tensor) -> np.ndarray:
+    """A tensor on a device costs a sync here."""
+    if tensor.dtype in (torch.bfloat16, torch.float16):
+        tensor = tensor.float()
+    return tensor.numpy(force=True)
+
+
+def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
+    """`values` on `device`, without waiting for it."""
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    if tensor.device == device:
+        return tensor
+    if tensor.dtype is torch.float64:
+        tensor = tensor.to(widest_float(device))
+    return tensor.to(device, non_blocking=kind_of(device) == "cuda")
+
+
+def floats_like(values: np.ndarray, tensor: Tensor) -> Tensor:
+    """`values` with the device and dtype of a float32 or float64 `tensor`."""
+    dtype = np.float64 if tensor.dtype is torch.float64 else np.float32
+    return to_device(values.astype(dtype, copy=False), tensor.device)
+
+
+@functools.lru_cache(maxsize=64)
+def index_on(index: tuple[int, ...], device: torch.device) -> Tensor:
+    """An index that batch after batch needs, and so is copied only once."""
+    with torch.inference_mode(False):
+        return to_device(np.array(index, dtype=np.int64), device)
+
+
+class Constant:
+    """Fixed numbers, such as class weights, that follow the outputs' device and dtype."""
+
+    def __init__(self, values: Any) -> None:
+        with torch.inference_mode(False):
+            self.host = torch.as_tensor(values, dtype=torch.float64, device="cpu").detach().clone()
+        self._placed: Tensor | None = None
+
+    def like(self, output: Tensor) -> Tensor:
+        placed = self._placed
+        if placed is None or placed.dtype is not output.dtype or placed.device != output.device:
+            # Made in inference mode, as in `Trainer.validate`, it could not be used in training.
+            with torch.inference_mode(False):
+                placed = to_device(self.host.to(output.dtype), output.device)
+            self._placed = placed
+        return placed
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"host": self.host, "_placed": None}

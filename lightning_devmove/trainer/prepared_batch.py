@@ -1,0 +1,28 @@
+"""A host batch that is ready to be moved."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..batches.paths import Parts
+from ..tasks.label_counts import LabelCounts
+from .adapter.batch_hooks import AlreadyHooked
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedBatch(AlreadyHooked):
+    """A batch after the user's `on_before_batch_transfer`.
+
+    Attributes:
+        index: Its place among its loader's batches.
+        loader: Its loader's number.
+        padding: The paths of the parts that only keep this rank in step with the others.
+        counts: Its labels' counts, if the module has tasks and is not predicting.
+    """
+
+    batch: Any
+    index: int
+    loader: int
+    padding: tuple[Parts, ...] = ()
+    counts: LabelCounts | None = None

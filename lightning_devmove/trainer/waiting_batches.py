@@ -1,0 +1,81 @@
+"""Batches that are prepared before their turn, and must reach it as if they had not been."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from .adapter.lookahead import LookAhead
+from .hook_effects import Attributes, Effect
+from .overwrites import Fingerprint, OverwriteWatch
+from .prepared_batch import PreparedBatch
+
+
+class WaitingBatches:
+    """Takes a loop's next batches through `prepare`, and leaves them for the loop to find.
+
+    Args:
+        lookahead: Gives the running loop's look-ahead.
+        prepare: From a loader's batch, its index and its loader's number to a `PreparedBatch`.
+        hook_owners: The objects on which the user's hook may keep values, if there is such a hook.
+
+    Attributes:
+        fetch_seconds: The time spent so far in waiting for the loaders.
+    """
+
+    def __init__(
+        self,
+        lookahead: Callable[[], LookAhead],
+        prepare: Callable[[Any, int, int], PreparedBatch],
+        hook_owners: Sequence[Any],
+    ) -> None:
+        self._lookahead, self._prepare, self._hook_owners = lookahead, prepare, hook_owners
+        self.fetch_seconds = 0.0
+        self._overwrites = OverwriteWatch()
+        self._fingerprints: WeakKeyDictionary[PreparedBatch, Fingerprint] = WeakKeyDictionary()
+        self._effects: WeakKeyDictionary[PreparedBatch, list[Effect]] = WeakKeyDictionary()
+
+    def after(
+        self, current: PreparedBatch, count: int, is_training: bool
+    ) -> Iterator[PreparedBatch]:
+        """Up to `count` batches. Each is prepared before the next is fetched."""
+        lookahead = self._lookahead()
+        for offset in range(count):
+            began = time.perf_counter()
+            entry = lookahead.peek(offset)
+            self.fetch_seconds += time.perf_counter() - began
+            if entry is None:
+                return
+            batch, index, loader = entry
+            if not isinstance(batch, PreparedBatch):
+                # After a resume, a training loader's own count is not the epoch's.
+                index = current.index + offset + 1 if is_training else index
+                entry[0] = self._prepare(batch, index, loader)
+            yield entry[0]
+
+    def rest_of_step(self, current: PreparedBatch, count: int) -> list[PreparedBatch]:
+        """The next training batches, guarded against what happens while they wait."""
+        self._fingerprints[current] = self._overwrites.fingerprint(current.batch)
+        later: list[PreparedBatch] = []
+        attributes = Attributes(self._hook_owners)
+        for prepared in self.after(current, count, is_training=True):
+            self._fingerprints[prepared] = self._overwrites.fingerprint(prepared.batch)
+            self._effects[prepared] = attributes.effects_since()
+            attributes = Attributes(self._hook_owners)
+            later.append(prepared)
+        for prepared in reversed(later):
+            for effect in self._effects[prepared]:
+                effect.undo()
+        self._overwrites.note_sharing([self._fingerprints[one] for one in (current, *later)])
+        return later
+
+    def take_turn(self, prepared: PreparedBatch) -> None:
+        if (
+            self._fingerprints
+            and (fingerprint := self._fingerprints.pop(prepared, None)) is not None
+        ):
+            self._overwrites.verify(prepared.batch, fingerprint)
+            for effect in self._effects.pop(prepared, ()):
+                effect.redo()

@@ -220,10 +220,46 @@ class OursTokens(MultiTaskMixin, Plain):
         return self.head(self.active["y"].select(self.body(batch["x"])))
 
 
-def epoch(model_type, widths, device, inputs, labels, batch_size, validation_share=0.0):
+class PlainWide(Plain):
+    def training_step(self, batch):
+        loss = vectorised_columns(self(batch), batch["y"])
+        self.log("train/loss", loss)
+        return loss
+
+
+class OursWide(MultiTaskMixin, Plain):
+    def configure_tasks(self):
+        return [BinaryTask("y", columns=range(self.head.out_features))]
+
+
+class Pixels(Plain):
+    def __init__(self, *widths):
+        super().__init__(*widths)
+        self.body = nn.Sequential(nn.Conv2d(*widths[:2], 3, padding=1), nn.ReLU())
+        self.head = nn.Conv2d(*widths[1:], 1)
+
+
+class PlainPixels(Pixels):
+    def training_step(self, batch):
+        loss = F.cross_entropy(self(batch), batch["y"], ignore_index=255)
+        self.log("train/loss", loss)
+        return loss
+
+
+class OursPixels(MultiTaskMixin, Pixels):
+    def configure_tasks(self):
+        return [MulticlassTask("y", class_dim=1, ignore_index=255)]
+
+
+class OursFullLogits(MultiTaskMixin, Plain):
+    def configure_tasks(self):
+        return [MulticlassTask("y")]
+
+
+def epoch(model_type, widths, device, inputs, labels, batch_size, validation_share=0.0, laps=1):
     """A function that fits for one epoch. The batches are ready-made, so loading costs nothing."""
     pairs = zip(inputs.split(batch_size), labels.split(batch_size))
-    batches = [{"x": x, "y": y} for x, y in pairs]
+    batches = [{"x": x, "y": y} for x, y in pairs] * laps
     cut = round(len(batches) * (1 - validation_share))
     loaders = [
         torch.utils.data.DataLoader(b, None, collate_fn=dict)
@@ -273,6 +309,22 @@ def epochs(device, timed, toxcast):
         {"ours": epoch(OursDense, *setup), "vectorised": epoch(PlainDense, *setup)}, rounds=15
     )
     rows.append(row("one dense task, small model", times))
+    laps = 20 if device == "cuda" else 2
+    pixels = torch.randint(21, (16, 256, 256)).masked_fill(torch.rand(16, 256, 256) < 0.1, 255)
+    large = {
+        "batches of 4,096 x 617": (OursWide, PlainWide, (256, 512, 617), 4096),
+        "segmentation: 4 x 21 x 256 x 256, two convolutions": (
+            OursPixels,
+            PlainPixels,
+            (3, 16, 21),
+            4,
+        ),
+    }
+    data = (torch.rand(16384, 256), holey(16384, 617, 0.71)), (torch.rand(16, 3, 256, 256), pixels)
+    for (name, (ours, plain, widths, size)), pair in zip(large.items(), data):
+        models = {"ours": ours, "vectorised": plain}
+        fits = {key: epoch(m, widths, device, *pair, size, laps=laps) for key, m in models.items()}
+        rows.append(row(name, timed(fits, rounds=5)))
     scale = 4 if device == "cuda" else 1
     labels = torch.randint(30_000, (64 * scale * (4 if device == "cuda" else 1), 128))
     labels = labels.masked_fill(torch.rand(labels.shape) > 0.15, -100)
@@ -286,6 +338,13 @@ def epochs(device, timed, toxcast):
     )
     ours, plain = (peak_bytes(function, device) / 2**20 for function in tokens.values())
     print(f"\nToken head, peak memory: {ours:.0f} MiB, against {plain:.0f} MiB")
+    for share in (1.0, 0.9, 0.4):
+        labels = torch.randint(50_000, (8, 128)).masked_fill(torch.rand(8, 128) > share, -100)
+        setup = (16, 16, 50_000), device, torch.rand(8, 128, 16), labels, 4
+        ours, plain = (peak_bytes(epoch(m, *setup), device) for m in (OursFullLogits, PlainTokens))
+        print(
+            f"50,000 classes, {share:.0%} labelled: {ours / plain:.2f}x plain cross_entropy's memory"
+        )
 
 
 if __name__ == "__main__":

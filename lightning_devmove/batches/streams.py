@@ -52,4 +52,4 @@ class HostCopy:
     def value(self) -> float:
         if self.event is not None:
             self.event.synchronize()
-        return self._copy.tolist()
+        return self._copy.tolist()  # type: ignore[return-value]

@@ -56,7 +56,7 @@ def score_batch(losses: TaskLosses, with_metrics: bool) -> BatchScores:
         if task.metrics and (labels := counts.of(number)) is not None and labels.entry_count:
             masks = {name: counts.slice_masks[marker] for name, marker in task.slices.items()}
             entries[number] = _entries(losses.fit(labels), masks)
-    sums = None if losses.sums is None else losses.sums.detach()
+    sums = losses.sums(detached=True)
     return BatchScores(sums, np.array([counts.divisors, counts.found, counts.positions]), entries)
 
 

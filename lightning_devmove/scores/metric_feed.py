@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..tasks.labels import columns_of
 from ..tasks.task import Task
 from .batch_scores import Entries
 from .metric_states import ColumnMetrics, State, classes_needed, needs_a_positive
@@ -137,7 +138,7 @@ class MetricFeed:
             in_slice = [e.slice_masks[name][p // e.row_length] for e, p in zip(pending, places)]
             chosen = np.flatnonzero(np.concatenate(in_slice))
             joined = joined[chosen]
-        columns = joined - joined // width * width  # several times faster than `%`
+        columns = columns_of(joined, width)
         narrow = columns.astype(np.min_scalar_type(width))  # which NumPy sorts by radix
         return chosen[np.argsort(narrow, kind="stable")], np.bincount(columns, minlength=1).tolist()
 

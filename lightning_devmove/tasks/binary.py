@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -51,12 +51,12 @@ class BinaryTask(ElementwiseTask):
 
     @checks_a_range
     def check_labels(self, labels: np.ndarray) -> None:
-        low, high = labels.min(), labels.max()
+        low, high = labels.item(labels.argmin()), labels.item(labels.argmax())  # quicker than min
         if low < 0 or high > 1:
             raise self._not_a_label(low if low < 0 else high, "0 or 1 (or a probability)")
 
-    def _stack_key(self, label: Tensor) -> Hashable | None:
-        return super()._stack_key(label) if self.pos_weight is None else None
+    def _has_own_options(self) -> bool:
+        return self.pos_weight is not None
 
     def _losses(self, output: Tensor, label: Tensor, pick: Pick) -> Tensor:
         if self.pos_weight is None:

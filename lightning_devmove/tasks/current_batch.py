@@ -14,7 +14,7 @@ from .. import _private
 from ..batches.lookup import ABSENT, lookup
 from ..batches.paths import Parts
 from .label_counts import LabelCounts, count_labels
-from .losses import TaskLosses, outputs_by_key, sum_losses, vectors_shown_by
+from .losses import TaskLosses, compute_losses, outputs_by_key, vectors_shown_by
 from .tensors import to_host_array
 from .unrounded import Rounding, Unrounded
 
@@ -82,7 +82,7 @@ class CurrentBatch:
         self._known_vectors.update(vectors)
         if not self.counts.agrees_with(vectors):
             self._recount(batch, keeps_slices=True)
-        return sum_losses(self.counts, by_key, dict(self.shown))
+        return compute_losses(self.counts, by_key, dict(self.shown))
 
     def _recount(self, batch: Any, keeps_slices: bool = False) -> None:
         rounding, masks = self._rounding, self.counts.slice_masks if keeps_slices else None

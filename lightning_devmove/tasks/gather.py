@@ -14,7 +14,7 @@ from torch import Tensor
 from ..batches.paths import Path, parse
 from .label_counts import LabelCounts, count_labels
 from .labels import any_below, index_of, of_column
-from .losses import TaskLosses, outputs_by_key, sum_losses, vectors_shown_by
+from .losses import TaskLosses, compute_losses, outputs_by_key, vectors_shown_by
 from .task import Task
 from .task_set import TaskSet
 from .tensors import floats_like, index_on
@@ -71,30 +71,30 @@ def gather_losses(
         raise ValueError(f"The batch {task_set.missing_labels(batch)}")
     by_key = outputs_by_key(task_set, outputs)
     vectors = vectors_shown_by(by_key, counts, {})
-    if not counts.agrees_with(vectors):
+    if vectors and not counts.agrees_with(vectors):
         counts = count_labels(task_set, batch, vectors)
-    losses = sum_losses(counts, by_key, {})
+    losses = compute_losses(counts, by_key, {})
     loss = weigh(losses, counts.divisors, 1.0, combine)
     return Gathered(zero_through(by_key.values()) if loss is None else loss, losses, batch, uid)
 
 
 def shares_of(numerators: np.ndarray | float, totals: np.ndarray) -> np.ndarray:
     """`numerators / totals`, and 0 for a slot without labels."""
-    return numerators / np.where(totals > 0, totals, np.inf)
+    return numerators / (
+        totals if np.count_nonzero(totals) == len(totals) else np.where(totals, totals, np.inf)
+    )
 
 
 def weigh(
     losses: TaskLosses, totals: np.ndarray, scale: float, combine: Combine | None
 ) -> Tensor | None:
     """This batch's part of the loss of a step whose divisors are `totals`, times `scale`."""
-    counts, sums = losses.counts, losses.sums
-    if sums is None:
+    counts = losses.counts
+    if combine is None:
+        return losses.weighted_sum(shares_of(counts.tasks.weights() * scale, totals))
+    if (sums := losses.sums()) is None:
         return None
     factors = shares_of(counts.tasks.weights(), totals)
-    if combine is None and len(factors) == 1:
-        return sums.squeeze(0) * (factors.item() * scale)
-    if combine is None:
-        return (sums * floats_like(factors * scale, sums)).sum()
     slots = np.flatnonzero(counts.divisors)
     index = index_on(tuple(slots.tolist()), sums.device)
     shares = LossShares(
@@ -130,7 +130,7 @@ class Gathered:
     @cached_property
     def losses(self) -> dict[str, Tensor]:
         """Each task's mean loss in this batch, unweighted and differentiable."""
-        if (sums := self._losses.sums) is None:
+        if (sums := self._losses.sums()) is None:
             return {}
         means = (sums * floats_like(shares_of(1.0, self._counts.divisors), sums)).unbind()
         return {name: means[slot] for name, slot in self._slots.items()}
@@ -138,7 +138,7 @@ class Gathered:
     @cached_property
     def counts(self) -> dict[str, float]:
         """What each mean was divided by: labels, rows, or the sum of their weights."""
-        counts = [int(c) if c.is_integer() else c for c in self._counts.divisors.tolist()]
+        counts = [int(c) if c == int(c) else c for c in self._counts.divisors.tolist()]
         return {name: counts[slot] for name, slot in self._slots.items()}
 
     @property
@@ -174,7 +174,7 @@ class Gathered:
         values = self._rows[number][which]
         if column is None or len(labels.shape) == 1:
             return values
-        labels = labels.on(values.device)
+        labels = labels.on(values)
         has_column = any_below(of_column(labels.select(labels.mask, 1), column), 1)
         index = index_of(has_column, labels.selected_count(1, column))
         return values.select(len(labels.shape) - 1, column).index_select(0, index)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from torch import Tensor, strided
@@ -24,16 +26,15 @@ FEWEST_STACKED = 3
 KnownVectors = Mapping[tuple[int, int], bool]
 
 
-class LabelCounts(NamedTuple):
+@dataclass(eq=False)
+class LabelCounts:
     """What is known on the host of one batch's labels. Each array has a value for each slot.
 
     Attributes:
         sources: What the batch holds at each task's label path, or `ABSENT`.
         groups: The labels of the tasks that have some tensor there, alone or in stacks.
-        places: By task number, its group and its place in that.
-        found: The number of labels.
         divisors: What the summed loss is divided by.
-        positions: The number of places that could have held a label.
+        padded: The numbers of the tasks whose labels are a sampler's padding.
         other_divisors: By task number, where only an output can tell whether a float label holds
             classes or probabilities: its divisors if it is not as `groups` takes it to be.
     """
@@ -41,12 +42,22 @@ class LabelCounts(NamedTuple):
     tasks: TaskSet
     sources: list[Any]
     groups: list[Labels]
-    places: dict[int, tuple[Labels, int]]
-    found: np.ndarray
     divisors: np.ndarray
-    positions: np.ndarray
     slice_masks: SliceMasks
+    padded: Collection[int]
     other_divisors: dict[int, np.ndarray]
+
+    @cached_property
+    def found(self) -> np.ndarray:
+        """The number of labels."""
+        return _by_slot(self.tasks, self.groups, [group.found for group in self.groups])
+
+    @property
+    def positions(self) -> np.ndarray:
+        """The number of places that could have held a label."""
+        groups = [group for group in self.groups if group.numbers[0] not in self.padded]
+        each = [np.full(len(g.found), g.counted_mask.numel() // len(g.found)) for g in groups]
+        return _by_slot(self.tasks, groups, each)
 
     @property
     def has_label_path(self) -> bool:
@@ -54,7 +65,7 @@ class LabelCounts(NamedTuple):
 
     def of(self, number: int) -> Labels | None:
         """One task's labels by themselves; None if the batch has nothing at its path."""
-        group, place = self.places.get(number, (None, 0))
+        group, place = self._places.get(number, (None, 0))
         if group is None or len(group.numbers) == 1:
             return group
         return group.member(place, self.tasks.tasks[number], self.sources[number])
@@ -62,7 +73,7 @@ class LabelCounts(NamedTuple):
     def agrees_with(self, vectors: KnownVectors) -> bool:
         """Whether the labels were read as `vectors` says that they are."""
         return all(
-            self.places[n][0].is_vector == is_vector for (n, _), is_vector in vectors.items()
+            self._places[n][0].is_vector == is_vector for (n, _), is_vector in vectors.items()
         )
 
     def vector_slots(self) -> np.ndarray:
@@ -96,7 +107,12 @@ class LabelCounts(NamedTuple):
                 groups.append(
                     group.with_tensors(by_position(task, label, group.is_vector), weights)
                 )
-        return self._replace(sources=sources, groups=groups, places=_places(groups))
+        return replace(self, sources=sources, groups=groups)
+
+    @cached_property
+    def _places(self) -> dict[int, tuple[Labels, int]]:
+        """By task number, its group and its place in that."""
+        return {n: (group, place) for group in self.groups for place, n in enumerate(group.numbers)}
 
 
 def count_labels(
@@ -117,51 +133,52 @@ def count_labels(
         slicing: The context in which the functions of `slices` and `where` run.
         masks: What those functions gave, if they have already run on this batch.
     """
-    sources = [lookup(batch, task.label) for task in tasks.tasks]
-    labels = [_tensor(task, "label", task.label, s) for task, s in zip(tasks.tasks, sources)]
+    sources, labels = [], {}
+    for number, task in enumerate(tasks.tasks):
+        sources.append(source := lookup(batch, task.label))
+        if source is not ABSENT and source is not None:
+            labels[number] = _checked(task, "label", task.label, source)
     if masks is None:
-        masks = slice_masks(tasks, batch, labels, slicing)
-    found, divisors, positions = np.zeros((3, len(tasks)))
-    groups, other_divisors = [], {}
-    may_stack = len(labels) >= FEWEST_STACKED and not padding
-    for numbers in _group(tasks, labels, may_stack):
-        task, is_padding = tasks.tasks[numbers[0]], False
-        slots: Any = tasks.slots(numbers[0])
-        if len(numbers) > 1:
-            group = count_stack(
-                [tasks.tasks[n] for n in numbers], numbers, [sources[n] for n in numbers]
-            )
-            slots = [tasks.starts[number] for number in numbers]
-        else:
-            label, rows = task._label_and_rows(sources[numbers[0]], masks)
-            if is_padding := any(_is_below(task.label, path) for path in padding):
-                rows = np.zeros(label.shape[:1] or 1, dtype=bool)
-            weights = None if task.sample_weight is None else _sample_weights(task, batch)
-            group, *others = _readings(task, numbers[0], label, weights, rows, known_vectors)
+        masks = slice_masks(tasks, batch, labels, slicing) if tasks.has_slices else {}
+    groups, padded, other_divisors = [], [], {}
+    for numbers in _stacks(tasks, labels) if len(labels) >= FEWEST_STACKED and not padding else ():
+        alike = [tasks.tasks[number] for number in numbers]
+        groups.append(count_stack(alike, numbers, [labels.pop(number) for number in numbers]))
+    for number, source in labels.items():
+        task = tasks.tasks[number]
+        label, rows = task._label_and_rows(source, masks)
+        if padding and any(_is_below(task.label, path) for path in padding):
+            padded.append(number)
+            rows = np.zeros(label.shape[:1] or 1, dtype=bool)
+        weights = None if task.sample_weight is None else _sample_weights(task, batch)
+        if task._may_be_vectors(label):
+            is_vector = known_vectors.get((number, label.ndim))
+            group, *others = _readings(task, number, label, weights, rows, is_vector)
             if others:
-                other_divisors[numbers[0]] = others[0].divisors
+                other_divisors[number] = others[0].divisors
+        else:
+            group = count_task(task, number, label, weights, rows)
         groups.append(group)
-        found[slots], divisors[slots] = group.found, group.divisors
-        positions[slots] = 0 if is_padding else group.counted_mask.numel() // len(group.found)
-    arrays = found, divisors, positions
-    return LabelCounts(tasks, sources, groups, _places(groups), *arrays, masks, other_divisors)
+    divisors = _by_slot(tasks, groups, [group.divisors for group in groups])
+    return LabelCounts(tasks, sources, groups, divisors, masks, padded, other_divisors)
 
 
-def _places(groups: list[Labels]) -> dict[int, tuple[Labels, int]]:
-    return {n: (group, place) for group in groups for place, n in enumerate(group.numbers)}
+def _by_slot(tasks: TaskSet, groups: list[Labels], values: list[np.ndarray]) -> np.ndarray:
+    if len(groups) == 1 and len(groups[0].numbers) == len(tasks.tasks):
+        return values[0]
+    by_slot = np.zeros(len(tasks))
+    for group, own in zip(groups, values):
+        by_slot[tasks.slots_of(group.numbers)] = own
+    return by_slot
 
 
-def _group(tasks: TaskSet, labels: list[Tensor | None], may_stack: bool) -> list[list[int]]:
-    """The numbers of the tasks that have a label, with those that can be stacked together."""
-    if not may_stack:
-        return [[number] for number, label in enumerate(labels) if label is not None]
+def _stacks(tasks: TaskSet, labels: dict[int, Tensor]) -> list[list[int]]:
+    """The numbers of each set of tasks that are alike enough to be computed as one."""
     alike: dict[Hashable, list[int]] = {}
-    for number, (task, label) in enumerate(zip(tasks.tasks, labels)):
-        if label is not None:
-            alike.setdefault(task._stack_key(label) or number, []).append(number)
-    stacks = [numbers for numbers in alike.values() if len(numbers) >= FEWEST_STACKED]
-    alone = [[n] for numbers in alike.values() if len(numbers) < FEWEST_STACKED for n in numbers]
-    return sorted(stacks + alone)
+    for number, label in labels.items():
+        alike.setdefault(tasks.tasks[number]._stack_key(label), []).append(number)
+    alike.pop(None, None)
+    return [numbers for numbers in alike.values() if len(numbers) >= FEWEST_STACKED]
 
 
 def _readings(
@@ -170,12 +187,10 @@ def _readings(
     label: Tensor,
     weights: Tensor | None,
     rows: np.ndarray | None,
-    known_vectors: KnownVectors,
+    is_vector: bool | None,
 ) -> list[Labels]:
-    """The label counted in each way that it can be read, the likelier first."""
-    if not task._may_be_vectors(label):
-        return [count_task(task, number, label, weights, rows)]
-    if (is_vector := known_vectors.get((number, label.ndim))) is not None:
+    """The label counted as `is_vector` says, or in each way that it can be, the likelier first."""
+    if is_vector is not None:
         return [count_task(task, number, label, weights, rows, is_vector)]
     likely, readings, errors = task._looks_like_vectors(label), [], []
     for is_vector in (likely, not likely):
@@ -190,18 +205,16 @@ def _readings(
 
 def _sample_weights(task: Task, batch: Any) -> Tensor:
     path = task.sample_weight or ()
-    weights = _tensor(task, "sample_weight", path, lookup(batch, path))
-    if weights is None:
+    weights = lookup(batch, path)
+    if weights is ABSENT or weights is None:
         raise task.error(
             f"the batch has its label but no sample_weight at {show(path)}. "
             + nearest(path, paths_in(batch))
         )
-    return weights
+    return _checked(task, "sample_weight", path, weights)
 
 
-def _tensor(task: Task, role: str, path: Parts, value: Any) -> Tensor | None:
-    if value is ABSENT or value is None:
-        return None
+def _checked(task: Task, role: str, path: Parts, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         if value.layout is strided and not value.is_nested and not value.is_complex():
             return value

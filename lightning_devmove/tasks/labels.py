@@ -15,6 +15,8 @@ from .tensors import at_least_float32, to_device, to_host_array
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
+_FEW_ENTRIES = 4096
+
 
 @dataclass(eq=False, slots=True)
 class Labels:
@@ -48,6 +50,8 @@ class Labels:
     entry_count: int
     divisors: np.ndarray
     highest: list[float]
+    _host_index: np.ndarray | None = None
+    _columns: np.ndarray | None = None
     _mask: Tensor | None = None
     _index: Tensor | None = None
 
@@ -72,19 +76,35 @@ class Labels:
     @property
     def index(self) -> Tensor | None:
         """The entries' places in the flattened mask; None if every position is an entry."""
-        if self._index is None and not self.is_dense:
-            self._index = index_of(self.mask, self.entry_count)
+        if self._index is None and self.entry_count < self.counted_mask.numel():
+            if self.label.is_cpu:
+                self._index = torch.from_numpy(self.host_index())
+            else:
+                self._index = index_of(self.mask, self.entry_count)
         return self._index
+
+    def host_index(self) -> np.ndarray:
+        if self._host_index is None:
+            self._host_index = self.host_mask().ravel().nonzero()[0]
+        return self._host_index
+
+    def columns(self) -> np.ndarray:
+        """Each entry's column, or its task's place in a stack."""
+        if self._columns is None and len(self.numbers) > 1:
+            self._columns = self.host_index() // self.shape[1]
+        elif self._columns is None:
+            self._columns = columns_of(self.host_index(), len(self.found))
+        return self._columns
 
     def with_tensors(self, label: Tensor, weights: Tensor | None) -> Labels:
         """The same labels, in tensors that have been moved or widened."""
         return replace(self, label=label, weights=weights, _mask=None, _index=None)
 
-    def on(self, device: torch.device) -> Labels:
-        """Labels may have been kept on the host, and outputs may be on several devices."""
-        if self.label.device == device:
+    def on(self, tensor: Tensor) -> Labels:
+        """On `tensor`'s device. Labels may have been kept on the host, or outputs be elsewhere."""
+        if (self.label.is_cpu and tensor.is_cpu) or self.label.device == tensor.device:
             return self
-        return self.with_tensors(to_device(self.label, device), self.weights)
+        return self.with_tensors(to_device(self.label, tensor.device), self.weights)
 
     def member(self, place: int, task: Task, label: Tensor) -> Labels:
         """One task of a stack by itself, given its own label."""
@@ -99,6 +119,12 @@ class Labels:
     def pick(self, tensor: Tensor) -> Tensor:
         """The entries of a tensor whose leading dimensions are the positions."""
         return take(tensor, self.counted_mask.ndim, self.index)
+
+    def scatter(self, values: Tensor) -> Tensor:
+        """The reverse of `pick`, with 0 at the holes."""
+        if self.index is not None:
+            values = values.new_zeros(self.shape.numel()).scatter_(0, self.index, values)
+        return values.view(self.shape)
 
     def spread(self, weights: Tensor) -> Tensor:
         """Broadcast a loss's own weights against the positions."""
@@ -134,14 +160,17 @@ class Labels:
         return take(tensor, dims, None if count == chosen.numel() else index_of(chosen, count))
 
 
+def comparable(label: Tensor) -> Tensor:
+    """In a narrower dtype, torch would wrap or round `ignore_index` before comparing."""
+    return at_least_float32(label) if label.is_floating_point() else label.long()
+
+
 def find_entries(task: Task, label: Any, is_vector: bool, rows: np.ndarray | None) -> Any:
     """The mask of a host array, or of a tensor on any device."""
-    if isinstance(label, Tensor):
-        # A narrower dtype would wrap or round `ignore_index` before comparing.
-        is_float = label.is_floating_point()
-        label = at_least_float32(label) if is_float else label.long()
-    else:
+    if type(label) is np.ndarray:
         is_float = label.dtype.kind == "f"
+    else:
+        label, is_float = comparable(label), label.is_floating_point()
     if task.ignore_index is None:
         mask = label == label
     else:
@@ -164,6 +193,10 @@ def sum_by_column(values: Array, width: int, is_stack: bool, **options: Any) -> 
     return values.sum(0, **options)
 
 
+def columns_of(index: np.ndarray, width: int) -> np.ndarray:
+    return index - index // width * width  # several times faster than `%`
+
+
 def spread_sample_weights(task: Task, weights: Array, shape: Shape) -> Array:
     """Sample weights in a shape that broadcasts against the positions."""
     if same_bar_trailing_one(tuple(weights.shape), tuple(shape)):
@@ -179,7 +212,7 @@ def spread_sample_weights(task: Task, weights: Array, shape: Shape) -> Array:
 def index_of(mask: Tensor, count: int) -> Tensor:
     """The flat places where `mask` is true. Knowing their `count` spares the sync."""
     if mask.is_cpu:
-        return torch.from_numpy(np.flatnonzero(mask.numpy()))  # several times quicker than torch
+        return torch.from_numpy(mask.numpy().ravel().nonzero()[0])  # quicker than torch's
     if mask.is_mps:  # which lacks nonzero_static
         return mask.reshape(-1).nonzero().view(-1)
     return torch.nonzero_static(mask.reshape(-1), size=count, fill_value=0).view(-1)
@@ -187,9 +220,13 @@ def index_of(mask: Tensor, count: int) -> Tensor:
 
 def take(tensor: Tensor, dims: int, index: Tensor | None) -> Tensor:
     """Flatten the first `dims` dimensions and keep the places in `index`."""
-    if dims > 1:
-        tensor = tensor.flatten(0, dims - 1)
-    return tensor if index is None else tensor.index_select(0, to_device(index, tensor.device))
+    if index is None:
+        return tensor.flatten(0, dims - 1)
+    if not (tensor.is_cpu and index.is_cpu):
+        index = to_device(index, tensor.device)
+    elif dims == tensor.ndim and index.numel() <= _FEW_ENTRIES:
+        return tensor.take(index)  # one step less, here and in backward
+    return tensor.flatten(0, dims - 1).index_select(0, index)
 
 
 def any_below(mask: Array, dims: int) -> Array:

@@ -13,11 +13,11 @@ from .label_counts import LabelCounts
 from .labels import Labels, any_below, index_of, take
 from .task import Task
 from .task_set import TaskSet
-from .tensors import at_least_float32, index_on, to_host_array
+from .tensors import at_least_float32, floats_like, to_device, to_host_array, widest_float
 
-# Below these numbers of output values, fewer operations gain more than fewer entries.
-SMALL_ON_THE_CPU = 1 << 12
-SMALL_ON_A_DEVICE = 1 << 22
+# Below this many values, a device gains more from fewer kernels than from fewer entries.
+SMALL_OUTPUT = 1 << 22
+_MOST_DOTTED = 4096
 
 Outputs = Mapping[Any, Any]
 # By task number, the mask that `forward` was shown, and by which it may have cut its output.
@@ -65,17 +65,44 @@ class Fit(NamedTuple):
         return index_of(labels.select(labels.mask, dims), labels.entry_count)
 
 
-class TaskLosses(NamedTuple):
-    """One batch's losses.
+class Part(NamedTuple):
+    """Losses in float32 or wider, with the slot that each belongs to."""
 
-    Attributes:
-        sums: Each slot's summed loss, in float32 or wider. None if the batch has no label at all.
-    """
+    losses: Tensor
+    slots: np.ndarray
+
+
+class TaskLosses(NamedTuple):
+    """One batch's losses. `joined` is None if it has no label at all."""
 
     counts: LabelCounts
     outputs: Outputs
     shown: ShownMasks
-    sums: Tensor | None
+    joined: Part | None
+
+    def weighted_sum(self, factors: np.ndarray) -> Tensor | None:
+        """The sum of all losses, each times its slot's factor."""
+        if self.joined is None:
+            return None
+        losses, slots = self.joined
+        if len(slots) == 1:
+            return losses.squeeze(0) * factors.item(slots[0])
+        by_loss = floats_like(factors.take(slots), losses)
+        # `dot` is one step less for autograd, but `sum` keeps its digits over many entries.
+        return losses.dot(by_loss) if len(slots) <= _MOST_DOTTED else (losses * by_loss).sum()
+
+    def sums(self, detached: bool = False) -> Tensor | None:
+        """Each slot's summed loss."""
+        if self.joined is None:
+            return None
+        (losses, slots), size = self.joined, len(self.counts.tasks)
+        losses = losses.detach() if detached else losses
+        if len(slots) == size and (size == 1 or (np.diff(slots) == 1).all()):
+            return losses
+        # index_add sums in sequence, which in float32 loses digits over many entries.
+        wide = losses.to(widest_float(losses.device))
+        sums = wide.new_zeros(size).index_add_(0, to_device(slots, wide.device), wide)
+        return sums.to(losses.dtype)
 
     def fit(self, labels: Labels) -> Fit:
         return _checked_fit(labels, self.outputs, self.shown)
@@ -84,7 +111,9 @@ class TaskLosses(NamedTuple):
 def outputs_by_key(tasks: TaskSet, outputs: Any) -> Outputs:
     if type(outputs) is dict:
         return outputs
-    if isinstance(outputs, Tensor) and len({task.output for task in tasks.tasks}) == 1:
+    if isinstance(outputs, Tensor) and (
+        len(tasks.tasks) == 1 or len({task.output for task in tasks.tasks}) == 1
+    ):
         return {tasks.tasks[0].output: outputs}
     if isinstance(outputs, Mapping):
         return outputs
@@ -105,8 +134,12 @@ def vectors_shown_by(
     found = {}
     for labels in counts.groups:
         number, task = labels.numbers[0], labels.task
-        label, output = counts.sources[number], outputs.get(task.output)
-        if labels.entry_count and task._may_be_vectors(label) and isinstance(output, Tensor):
+        label = counts.sources[number]
+        if (
+            task._may_be_vectors(label)
+            and labels.entry_count
+            and isinstance(output := outputs.get(task.output), Tensor)
+        ):
             if _fit(labels, output, shown) is not None:
                 found[number, label.ndim] = labels.is_vector
             elif labels.is_vector or output.shape == label.shape or number in shown:
@@ -114,48 +147,67 @@ def vectors_shown_by(
     return found
 
 
-def sum_losses(counts: LabelCounts, outputs: Outputs, shown: ShownMasks) -> TaskLosses:
-    parts, numbers = [], []
+def compute_losses(counts: LabelCounts, outputs: Outputs, shown: ShownMasks) -> TaskLosses:
+    parts = []
     for labels in counts.groups:
         if not labels.entry_count:
             continue
         if len(labels.numbers) == 1:
-            fits = [_checked_fit(labels, outputs, shown)]
+            parts.append(_part(counts.tasks, _checked_fit(labels, outputs, shown)))
         else:
-            fits = _stack_fits(counts, labels, outputs, shown)
-        for fit in fits:
-            parts.append(_masked_sums(fit) if _prefers_masking(fit) else _picked_sums(fit))
-            numbers += fit.labels.numbers
-    sums = _in_slot_order(counts.tasks, parts, numbers) if parts else None
-    return TaskLosses(counts, outputs, shown, sums)
+            parts += [
+                _part(counts.tasks, fit) for fit in _stack_fits(counts, labels, outputs, shown)
+            ]
+    if len(parts) > 1:
+        losses = torch.cat([part.losses.to(parts[0].losses.device) for part in parts])
+        parts = [Part(losses, np.concatenate([part.slots for part in parts]))]
+    return TaskLosses(counts, outputs, shown, parts[0] if parts else None)
+
+
+def _part(tasks: TaskSet, fit: Fit) -> Part:
+    """The losses of one task or stack: summed by column, or on the host one for each entry."""
+    labels = fit.labels
+    if len(labels.numbers) > 1:
+        slots = np.array(tasks.slots_of(labels.numbers))
+    else:
+        slots = np.arange(tasks.starts[labels.numbers[0]], tasks.starts[labels.numbers[0] + 1])
+    if _prefers_masking(fit):
+        return Part(labels.sum_by_column(_masked_losses(fit)), slots)
+    losses = _picked_losses(fit)
+    if len(slots) == 1:
+        return Part(losses.sum(0, keepdim=True), slots)
+    if losses.is_cpu:
+        return Part(losses, slots.take(labels.columns()))
+    return Part(labels.sum_by_column(labels.scatter(losses)), slots)
 
 
 def _prefers_masking(fit: Fit) -> bool:
     labels, output, selected_dims = fit
-    if selected_dims or not labels.task._has_elementwise_loss:
-        return False
-    positions = labels.counted_mask.numel()
+    positions, size = labels.counted_mask.numel(), output.numel()
     if labels.entry_count == positions:
-        return True
-    if output.numel() <= (SMALL_ON_THE_CPU if output.is_cpu else SMALL_ON_A_DEVICE):
-        return True
-    if output.numel() == positions:  # one value a label
-        return not output.is_cpu
-    return 2 * labels.entry_count >= positions  # picking would copy most of the output
+        is_quicker = True
+    elif size == positions:  # one value a label
+        is_quicker = not output.is_cpu
+    else:
+        # Picking most of many logits would take more memory than plain cross-entropy.
+        is_quicker = 2 * labels.entry_count >= positions or (
+            not output.is_cpu and size <= SMALL_OUTPUT
+        )
+    return is_quicker and not selected_dims and labels.task._has_elementwise_loss
 
 
-def _masked_sums(fit: Fit) -> Tensor:
-    """Compute the loss at every position, and leave the holes out of the sum."""
+def _masked_losses(fit: Fit) -> Tensor:
+    """The loss at every position, and 0 at the holes."""
     labels, output, _ = fit
     mask = None if labels.is_dense else labels.mask
     losses = labels.task._masked_losses(at_least_float32(output), labels.label, mask, labels.spread)
     if (weights := labels.weight_by_position()) is not None:
         losses = losses * (weights if mask is None else weights.where(mask, 0)).to(losses.dtype)
-    return labels.sum_by_column(losses)
+    return losses
 
 
-def _picked_sums(fit: Fit) -> Tensor:
-    """Compute the loss at the entries alone."""
+def _picked_losses(fit: Fit) -> Tensor:
+    """The loss at each entry."""
     labels, task = fit.labels, fit.labels.task
     output, label = fit.entries()
     losses = task._losses(output, label, lambda weights: labels.pick(labels.spread(weights)))
@@ -170,22 +222,7 @@ def _picked_sums(fit: Fit) -> Tensor:
         losses = losses.flatten(1).sum(1)
     if (weights := labels.weight_by_position()) is not None:
         losses = losses * labels.pick(weights).to(losses.dtype)
-    if len(labels.found) == 1:
-        return losses.sum(0, keepdim=True)
-    if (index := labels.index) is not None:
-        # Not index_add, which sums in sequence and so loses digits over many entries.
-        losses = losses.new_zeros(labels.counted_mask.numel()).scatter_(0, index, losses)
-    return labels.sum_by_column(losses.view(labels.shape))
-
-
-def _in_slot_order(tasks: TaskSet, parts: list[Tensor], numbers: list[int]) -> Tensor:
-    """Join the sums of the tasks with these `numbers`, with zeros for the others."""
-    device = parts[0].device
-    sums = parts[0] if len(parts) == 1 else torch.cat([part.to(device) for part in parts])
-    if numbers == list(range(len(tasks.tasks))):
-        return sums
-    slots = tuple(s for n in numbers for s in range(tasks.starts[n], tasks.starts[n + 1]))
-    return sums.new_zeros(len(tasks)).scatter_(0, index_on(slots, device), sums)
+    return losses
 
 
 def _stack_fits(
@@ -196,7 +233,7 @@ def _stack_fits(
     given = [_output(task, outputs) if count else None for task, count in zip(tasks, found)]
     output = stack.task._stack_outputs(given, stack.shape[1], stack.highest)
     if output is not None:
-        return [Fit(stack.on(output.device), output)]
+        return [Fit(stack.on(output), output)]
     members = map(counts.of, stack.numbers)
     return [_checked_fit(one, outputs, shown) for one in members if one and one.entry_count]
 
@@ -204,7 +241,7 @@ def _stack_fits(
 def _checked_fit(labels: Labels, outputs: Outputs, shown: ShownMasks) -> Fit:
     task = labels.task
     output = _output(task, outputs)
-    fit = _fit(labels.on(output.device), output, shown)
+    fit = _fit(labels.on(output), output, shown)
     if fit is None:
         raise task.error(
             f"the output must have {task._expected_output(labels.shape)}. "
@@ -217,7 +254,7 @@ def _checked_fit(labels: Labels, outputs: Outputs, shown: ShownMasks) -> Fit:
 def _fit(labels: Labels, output: Tensor, shown: ShownMasks) -> Fit | None:
     if output.ndim == 0:  # what `squeeze()` leaves of a batch of one row
         output = output.reshape(1)
-    task, shape = labels.task, labels.shape
+    task, shape = labels.task, labels.counted_mask.shape
     if (aligned := task.align(output, shape)) is not None:
         return Fit(labels, aligned)
     if (shown_mask := shown.get(labels.numbers[0])) is None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -122,13 +123,15 @@ class MulticlassTask(Task):
         self._check_classes(entries.max(), len(self.class_weight.host))
         return self.class_weight.host.numpy()[entries.astype(np.intp)]
 
+    def _highest(self, entries: np.ndarray) -> float:
+        return entries.max().item()
+
     def _is_counted_by_extremes(self, label: Tensor) -> bool:
         is_plain = self.class_weight is None and not label.is_floating_point()
         return is_plain and super()._is_counted_by_extremes(label)
 
-    def _stack_key(self, label: Tensor) -> Hashable | None:
-        is_plain = self.class_weight is None and not self.label_smoothing
-        return super()._stack_key(label) if is_plain else None
+    def _has_own_options(self) -> bool:
+        return self.class_weight is not None or self.label_smoothing > 0
 
     def _check_output(self, output: Tensor, labels: Tensor | float) -> None:
         classes = output.shape[-1]
@@ -162,11 +165,16 @@ class MulticlassTask(Task):
         self, output: Tensor, label: Tensor, mask: Tensor | None, spread: Pick
     ) -> Tensor:
         is_soft, shape = label.ndim == output.ndim, output.shape[:-1]
+        holes_are_torchs = (
+            self.ignore_index == _IGNORED_BY_TORCH and label.dtype is torch.int64 and not self.where
+        )
         label = label.to(output.dtype) if is_soft else label.long()
         if mask is not None:
-            holes = ~mask.unsqueeze(-1)
-            output = _without_gradient_at(holes, output)
-            label = label.masked_fill(holes, 0) if is_soft else label.where(mask, _IGNORED_BY_TORCH)
+            output = _without_gradient_at_holes(output, mask)
+            if is_soft:
+                label = label.where(mask.unsqueeze(-1), 0)
+            elif not holes_are_torchs:
+                label = label.where(mask, _IGNORED_BY_TORCH)
         # Either way round, the classes get to dimension 1 without a copy.
         if output.stride(-1) == 1:
             output, label = output.flatten(0, -2), label.flatten(0, len(shape) - 1)
@@ -180,21 +188,24 @@ class MulticlassTask(Task):
     ) -> Tensor | None:
         """Heads of different widths are padded with classes of probability zero."""
         first = next(output for output in outputs if output is not None)
-        filler = first.new_zeros(rows, 2)
-        given = [filler if output is None else output for output in outputs]
-        shapes, dtype, device = [output.shape for output in given], first.dtype, first.device
-        if any(len(s) != 2 or s[0] != rows or s[1] <= max(1, h) for s, h in zip(shapes, highest)):
-            return None  # each task by itself will cope, or report what is wrong
-        widths = tuple([shape[1] for shape in shapes])
+        dtype, device = first.dtype, first.device
+        given, widths = [], []
+        for output, label in zip(outputs, highest):
+            output = first.new_zeros(rows, 2) if output is None else output
+            shape = output.shape
+            if len(shape) != 2 or shape[0] != rows or shape[1] <= label or shape[1] < 2:
+                return None  # each task by itself will cope, or report what is wrong
+            if output.dtype is not dtype or output.device != device:
+                return None
+            given.append(output)
+            widths.append(shape[1])
         if (
             max(widths) * rows > _MOST_STACKED_LOGITS
             or type(self).align is not MulticlassTask.align
         ):
             return None
-        if any(output.dtype is not dtype or output.device != device for output in given):
-            return None
-        by_class = torch.cat([*given, first.new_full((rows, 1), -torch.inf)], 1).t().contiguous()
-        padded = by_class.index_select(0, _padded_classes(widths, device))
+        by_class = torch.cat([*given, first.new_full((rows, 1), -torch.inf)], 1).t()
+        padded = by_class.index_select(0, _padded_classes(tuple(widths), device))
         return padded.view(len(widths), max(widths), rows).transpose(1, 2)
 
     def _for_metrics(self, probabilities: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
@@ -206,18 +217,26 @@ class MulticlassTask(Task):
         return f"shape [{', '.join(map(str, dims))}] (class_dim={self.class_dim})"
 
 
-def _without_gradient_at(holes: Tensor, logits: Tensor) -> Tensor:
+def _without_gradient_at_holes(logits: Tensor, mask: Tensor) -> Tensor:
     """NaN logits at a hole leave the loss alone, but would make their own gradient NaN.
 
     Clearing that in place takes less time and memory than a cleaned copy of the logits.
     """
-    if not logits.requires_grad:
+    if not logits.requires_grad or (logits.is_cpu and _has_a_softmax(logits.detach())):
         return logits
+
+    def clear(gradient: Tensor | None) -> None:
+        if gradient is not None:
+            gradient.masked_fill_(~mask.unsqueeze(-1), 0)
+
     own = logits.view_as(logits)  # so that only this loss's gradient meets the hook
-    own.register_hook(
-        lambda gradient: None if gradient is None else gradient.masked_fill_(holes, 0)
-    )
+    own.register_hook(clear)
     return own
+
+
+def _has_a_softmax(logits: Tensor) -> bool:
+    """Sure to be false if some position has NaN, infinity, or only minus infinity."""
+    return logits.sum().item() < math.inf and math.isfinite(logits.select(-1, 0).sum().item())
 
 
 @functools.lru_cache(maxsize=16)

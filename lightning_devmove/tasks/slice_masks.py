@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,14 +20,13 @@ SliceMasks = dict[RowMarker, np.ndarray]
 def slice_masks(
     tasks: TaskSet,
     batch: Any,
-    labels: Sequence[Tensor | None],
+    labels: Mapping[int, Tensor],
     context: Callable[[], AbstractContextManager[Any]],
 ) -> SliceMasks:
     """Call each function once, and only for tasks that this batch has a label for."""
     masks: SliceMasks = {}
-    for task, label in zip(tasks.tasks, labels):
-        if label is None or not (task.slices or task.where):
-            continue
+    for number, label in labels.items():
+        task = tasks.tasks[number]
         for name, marker in (*task.slices.items(), ("where", task.where)):
             if marker is None or marker in masks:
                 continue

@@ -175,21 +175,29 @@ class Task(RemembersArguments):
         """What each entry counts for, before sample weights; None if all count 1."""
         return None
 
+    def _highest(self, entries: np.ndarray) -> float:
+        """What `_check_output` needs to know of the labels."""
+        return 0
+
     def _is_counted_by_extremes(self, label: Tensor) -> bool:
         """Whether the mask and the range of the labels are all that counting needs."""
         return self.average_over == "labels" and type(self).check_labels in _CHECKS_A_RANGE
 
     def _stack_key(self, label: Tensor) -> Hashable | None:
         """What tasks must share to be computed as one; None for a task that stays alone."""
+        if self.loss or self.columns or self.sample_weight or self.where or self.slices:
+            return None
         shape, kind = label.shape, type(self)
-        if self.columns or self.sample_weight or self.where or self.slices:
+        loss, check = kind.default_loss, kind.check_labels
+        if loss not in _ELEMENTWISE or check not in _CHECKS_A_RANGE or self._has_own_options():
             return None
-        if not (len(shape) == 1 or shape[1:] == (1,)) or not self._has_elementwise_loss:
-            return None
-        if kind.check_labels not in _CHECKS_A_RANGE:
-            return None
-        methods = kind.default_loss, kind.check_labels, kind.align
-        return methods, self.ignore_index, shape, label.dtype, label.device
+        if len(shape) == 1 or shape[1:] == (1,):
+            return loss, check, kind.align, self.ignore_index, shape, label.dtype, label.device
+        return None
+
+    def _has_own_options(self) -> bool:
+        """Whether its loss differs from that of other tasks of its class."""
+        return False
 
     # Second: what is its loss?
 
@@ -309,7 +317,8 @@ class ElementwiseTask(Task):
         return output.reshape(shape) if same_bar_trailing_one(output.shape, shape) else None
 
     def _losses(self, output: Tensor, label: Tensor, pick: Pick) -> Tensor:
-        return super()._losses(output, label.to(output.dtype), pick)
+        label = label if label.dtype is output.dtype else label.to(output.dtype)
+        return super()._losses(output, label, pick)
 
     def _expected_output(self, shape: Shape) -> str:
         return f"the label's shape, {list(shape)}, since nothing is broadcast"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,16 @@ class TaskSet:
         self.tasks = [tasks] if isinstance(tasks, Task) else list(tasks or ())
         if not self.tasks:
             raise ValueError("At least one task is needed. Found none.")
+        self.starts, self.has_slices = [0], False
         for task in self.tasks:
             if not isinstance(task, Task):
                 raise TypeError(f"Tasks must be given as a list of Task objects. Found {task!r}.")
-        self.starts = [0, *accumulate(len(task.names) for task in self.tasks)]
+            self.starts.append(self.starts[-1] + len(task.names))
+            if task.slices or task.where:
+                self.has_slices = True
         if len(self.tasks) > 1:  # a task has checked its own columns
-            names = self.names + [task.name for task in self.tasks if task.columns is not None]
+            names = [task.name for task in self.tasks]
+            names += [name for task in self.tasks if task.columns for name in task.names]
             if len(set(names)) < len(names):
                 repeated = Counter(names).most_common(1)[0][0]
                 raise ValueError(f"Task names must be unique. Found duplicate {repeated!r}.")
@@ -45,9 +49,15 @@ class TaskSet:
     def slots(self, number: int) -> slice:
         return slice(self.starts[number], self.starts[number + 1])
 
-    def weights(self) -> np.ndarray:
-        if len(self.tasks) == len(self) and all(task.columns is None for task in self.tasks):
-            return np.array([task.weight for task in self.tasks])
+    def slots_of(self, numbers: list[int]) -> slice | list[int]:
+        """Of one task, or of a stack's tasks, which have one each."""
+        return self.slots(numbers[0]) if len(numbers) == 1 else [self.starts[n] for n in numbers]
+
+    def weights(self) -> np.ndarray | float:
+        """By slot, or one number for all."""
+        given = [task.weight for task in self.tasks]
+        if isinstance(given[0], float) and given.count(given[0]) == len(given):
+            return given[0]
         weights = np.empty(len(self))
         for number, task in enumerate(self.tasks):
             weights[self.slots(number)] = task.weight
@@ -80,10 +90,6 @@ class TaskSet:
             f"has no task's label. Looked for {wanted}{more}. "
             f"{nearest(self.tasks[0].label, paths_in(batch))} Set label= to the right path."
         )
-
-    @cached_property
-    def has_slices(self) -> bool:
-        return any(task.slices or task.where for task in self.tasks)
 
     @cached_property
     def _task_numbers(self) -> tuple[int, ...]:

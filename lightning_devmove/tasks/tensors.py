@@ -11,18 +11,21 @@ from torch import Tensor
 
 from ..batches.devices import kind_of
 
+_HALVES = frozenset({torch.bfloat16, torch.float16})
+_WIDE_ENOUGH = frozenset({torch.float32, torch.float64})
+
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if kind_of(device) == "mps" else torch.float64
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+    return tensor if tensor.dtype in _WIDE_ENOUGH else tensor.float()
 
 
 def to_host_array(tensor: Tensor) -> np.ndarray:
     """A tensor on a device costs a sync here."""
-    if tensor.dtype in (torch.bfloat16, torch.float16):
+    if tensor.dtype in _HALVES:
         tensor = tensor.float()
     return tensor.numpy(force=True)
 
@@ -40,7 +43,8 @@ def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
 def floats_like(values: np.ndarray, tensor: Tensor) -> Tensor:
     """`values` with the device and dtype of a float32 or float64 `tensor`."""
     dtype = np.float64 if tensor.dtype is torch.float64 else np.float32
-    return to_device(values.astype(dtype, copy=False), tensor.device)
+    floats = torch.from_numpy(values.astype(dtype, copy=False))
+    return floats if tensor.is_cpu else to_device(floats, tensor.device)
 
 
 @functools.lru_cache(maxsize=64)

@@ -32,7 +32,7 @@ class Ranks:
     def sum(self, values: np.ndarray) -> np.ndarray:
         if self.count == 1:
             return values
-        total = torch.from_numpy(values.copy())
+        total = torch.from_numpy(values.astype(np.float64))
         dist.all_reduce(total, group=self._group)
         return total.numpy()
 

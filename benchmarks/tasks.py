@@ -342,9 +342,7 @@ def epochs(device, timed, toxcast):
         labels = torch.randint(50_000, (8, 128)).masked_fill(torch.rand(8, 128) > share, -100)
         setup = (16, 16, 50_000), device, torch.rand(8, 128, 16), labels, 4
         ours, plain = (peak_bytes(epoch(m, *setup), device) for m in (OursFullLogits, PlainTokens))
-        print(
-            f"50,000 classes, {share:.0%} labelled: {ours / plain:.2f}x plain cross_entropy's memory"
-        )
+        print(f"50,000 classes, {share:.0%} labelled: {ours / plain:.2f}x the plain loss's memory")
 
 
 if __name__ == "__main__":

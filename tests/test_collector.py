@@ -211,3 +211,23 @@ def test_the_files_are_plain_parquet_with_a_format_version():
 
 def test_files_of_format_version_1_still_open():
     check_labelled(PredictionCollector.load(ROOT / "tests" / "stored" / "predictions-1", "test"))
+
+
+def collect_own_shards(uid, folder):
+    rank, collector = int(os.environ["LOCAL_RANK"]), PredictionCollector(folder)
+    model, found = Net(), []
+    model.uid = uid
+    options = {"strategy": "ddp", "devices": 2, "use_distributed_sampler": False}
+    trainer = make_trainer(callbacks=[collector], **options)
+    for run in (trainer.test, trainer.predict):
+        run(model, loader(ROWS[rank::2], 4))
+        found.append(collector.results["logp"].probs if rank == 0 else None)
+    return found
+
+
+@pytest.mark.parametrize("uid", [None, "id"])
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_ranks_that_each_load_their_own_shard_lose_no_row(uid, on_disk, tmp_path):
+    labelled, predicted = run_ranks(2, collect_own_shards, uid, tmp_path if on_disk else None)[0]
+    same(predicted, OUTPUTS["logp"][:, 0])
+    same(labelled, OUTPUTS["logp"][~BATCH["logp"].isnan(), 0])

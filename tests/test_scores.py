@@ -2,6 +2,8 @@
 
 import math
 import os
+import pickle
+import warnings
 
 import pandas as pd
 import pytest
@@ -309,3 +311,77 @@ def score_wrappers(ranks):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_wrapped_metrics_keep_columns_apart_and_may_span_epochs(ranks):
     assert run_ranks(ranks, score_wrappers, ranks) == [[0, 0, 1, 1, 1, 1]] * ranks
+
+
+def score_a_head_that_diverges(ranks, bad_value):
+    metrics = {"mae": regression.MeanAbsoluteError(), "r": regression.PearsonCorrCoef()}
+    tasks = [
+        RegressionTask("y", columns=["fine", "broken", "hole"], metrics=metrics),
+        RegressionTask("z", metrics=metrics),
+        BinaryTask("flag", metrics={"acc": classification.BinaryAccuracy()}),
+    ]
+    rows = [{"y": torch.full((3,), n / 2), "z": n / 2, "flag": 0, "n": n} for n in range(6)]
+    rows[3]["y"][2] = torch.nan
+
+    def forward(model, batch):
+        output = batch["y"].nan_to_num() + 1
+        output[batch["n"] == 3, 1:] = bad_value
+        return {"y": output, "z": batch["z"] + 1, "flag": batch["z"] * torch.nan}
+
+    model = Small(tasks, forward)
+    trainer = make_trainer(**({"strategy": "ddp", "devices": ranks} if ranks > 1 else {}))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        (found,) = trainer.validate(model, loader(rows, 2), verbose=False)
+    return found, model.task_scores["val"].undefined, " ".join(str(w.message) for w in caught)
+
+
+@pytest.mark.parametrize(("ranks", "bad_value"), [(1, math.nan), (1, math.inf), (2, math.nan)])
+def test_an_output_that_is_not_finite_spoils_its_metric_and_the_means(ranks, bad_value):
+    found, undefined, said = run_ranks(ranks, score_a_head_that_diverges, ranks, bad_value)[0]
+    assert [found[f"val/{key}/mae"] for key in ("y/fine", "y/hole", "z")] == close_to([1, 1, 1])
+    assert not any(math.isfinite(found[f"val/{key}"]) for key in ("y/broken/mae", "y/mae", "mae"))
+    assert all(math.isnan(found[f"val/{key}"]) for key in ("y/r", "r", "flag/acc", "acc"))
+    assert undefined == [] and "Undefined" not in said
+    assert "not finite at labelled positions" in said and "val/y/broken/r" in said
+
+
+@pytest.mark.filterwarnings("ignore:The model's outputs were not finite")
+@pytest.mark.parametrize("key", ["val/acc", "val/y/f1/0"])
+def test_a_checkpoint_does_not_keep_an_epoch_that_diverged(key):
+    def forward(model, batch):
+        spoil = torch.nan if model.current_epoch and not model.training else 0
+        return torch.eye(3)[[0, 0, 0]] + 0 * model.head.bias + spoil
+
+    metrics = {
+        "acc": classification.MulticlassAccuracy(3),
+        "f1": classification.MulticlassF1Score(3, average=None),
+    }
+    checkpoint, data = ModelCheckpoint(monitor=key, mode="max"), as_loader({"y": torch.arange(3)})
+    trainer = make_trainer(callbacks=[checkpoint], enable_checkpointing=True, max_epochs=2)
+    trainer.fit(Small([MulticlassTask("y", metrics=metrics)], forward), data, data)
+    assert "epoch=0" in checkpoint.best_model_path and trainer.callback_metrics[key].isnan()
+
+
+def bytes_gathered_for_auroc():
+    sizes, gather = [], torch.distributed.gather_object
+    torch.distributed.gather_object = lambda value, *args, **kwargs: (
+        sizes.append(len(pickle.dumps(value))),
+        gather(value, *args, **kwargs),
+    )
+    for width in (20, 200):
+        task = BinaryTask(
+            "y", columns=range(width), metrics={"auroc": classification.BinaryAUROC()}
+        )
+        rows = [
+            {"out": torch.rand(width), "y": torch.full((width,), n // 2 % 2)} for n in range(200)
+        ]
+        make_trainer(strategy="ddp", devices=2).test(
+            passthrough(task), loader(rows, 50), verbose=False
+        )
+    return sizes
+
+
+def test_what_ranks_send_grows_with_the_columns_and_not_their_square():
+    narrow, wide = run_ranks(2, bytes_gathered_for_auroc)[0]
+    assert wide < 11 * narrow

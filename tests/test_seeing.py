@@ -1,7 +1,9 @@
 """describe_batch and TransferMonitor."""
 
 import time
+from collections import defaultdict
 
+import lightning as L
 import pandas as pd
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.utils.data import default_collate
 from torch_geometric.data import Batch, HeteroData
 
 from lightning_devmove import BatchTransfer, TransferMonitor, describe_batch
+from lightning_devmove.trainer import monitor_summary
 
 from . import simulated_device as sim
 from .containers import KINDS, Holder
@@ -63,7 +66,9 @@ def test_the_paths_shown_are_the_ones_that_users_write(kind):
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
-def test_the_monitor_blames_a_slow_loader(accumulation, capsys):
+def test_the_monitor_blames_a_slow_loader(accumulation, capsys, monkeypatch):
+    monkeypatch.setattr(monitor_summary, "_usable_cores", lambda: 8)
+
     def slow(rows):
         time.sleep(0.1)
         return default_collate(rows)
@@ -85,6 +90,36 @@ def test_the_monitor_blames_a_slow_loader(accumulation, capsys):
     assert monitor.totals["labels"] == sum(((y == y) & (y != -100)).sum() for y in labels)
     assert "more workers" in capsys.readouterr().out
     assert "batch_to_device" not in vars(trainer.strategy)
+
+
+@pytest.mark.parametrize(
+    ("wait", "workers", "cores", "packs", "advice"),
+    [
+        (
+            0.01,
+            0,
+            8,
+            False,
+            "Computing takes most of the time. Quicker data would save 33% at most",
+        ),
+        (0.1, 0, 8, False, "more workers"),
+        (0.1, 1, 8, False, "BatchTransfer(), with which small tensors leave a worker in one piece"),
+        (0.1, 1, 8, True, "more workers"),
+        (0.1, 1, 2, True, "No core is left"),
+    ],
+)
+def test_the_monitor_advises_only_what_would_help(wait, workers, cores, packs, advice, monkeypatch):
+    monkeypatch.setattr(monitor_summary, "_usable_cores", lambda: cores)
+    totals = {"batches": 1, "wait": wait, "move": 0, "compute": 0.02, "bytes": 99, "tensors": 9}
+    said = []
+
+    class Asking(L.Callback):
+        def on_train_end(self, trainer, module):
+            said.append(monitor_summary.summarise(defaultdict(float, totals), trainer))
+
+    model, data = Plain(), loader(make_rows(1), 1, num_workers=workers)
+    make_trainer(callbacks=[Asking(), *[BatchTransfer()] * packs]).fit(model, data, data)
+    assert advice in said[0]
 
 
 def copies_seen():

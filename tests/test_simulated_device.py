@@ -13,6 +13,7 @@ from lightning_devmove import (
     BinaryTask,
     MulticlassTask,
     MultiTaskMixin,
+    gather_losses,
     move_to_cpu,
     move_to_device,
 )
@@ -185,6 +186,72 @@ def edit_on_the_device():
 
 def test_masks_follow_an_edit_on_the_device():
     run(edit_on_the_device)
+
+
+class Untraceable(Net):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        batch["logp"].held[0] = torch.nan  # as an edit through `.data` is on a GPU
+        return batch
+
+
+def edit_without_a_trace():
+    with pytest.raises(RuntimeError, match=r"Task 'logp'.*labels on the host.*`\.data`"):
+        fit(Untraceable(), loader(make_rows(16), 4))
+
+
+def test_an_edit_on_the_device_that_leaves_no_trace_is_an_error():
+    run(edit_without_a_trace)
+
+
+class WithHooks(Net):
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return {**batch, "x": batch["x"] * 1}
+
+
+class Choosy(Net):
+    def configure_tasks(self):
+        tasks = super().configure_tasks()
+        tasks[0].slices = {"heavy": lambda batch: batch["w"] > 0.7}
+        tasks[2].loss = torch.nn.MSELoss(reduction="none")
+        return tasks
+
+    def forward(self, batch):
+        features, heads = self.body.trunk(batch["x"]).tanh(), self.body.heads
+        names = [name for name in heads if self.active[name] and self.active[name].mask is not None]
+        outputs = {name: heads[name](self.active[name].select(features)) for name in names}
+        return {name: o.view(-1, 5, 3) if name == "tags" else o for name, o in outputs.items()}
+
+    def combine_losses(self, shares):
+        return shares.losses.sum()
+
+
+def train_with_a_bar_and_a_logger(kind):
+    rows, logger = make_rows(24), L.pytorch.loggers.CSVLogger(".")
+    options = {"enable_progress_bar": True, "logger": logger, "log_every_n_steps": 4}
+    steps, _ = fit(kind(with_metrics=True), loader(rows, 4), **options)
+    assert_same_weights(steps.weights, train_plainly(chunks(rows, 4))[0])
+    return [events["syncs"] > 0 for events in steps.events[1:]]
+
+
+@pytest.mark.parametrize("kind", [Net, WithHooks, Choosy])
+def test_only_a_logging_step_waits_for_the_device(kind):
+    assert run(train_with_a_bar_and_a_logger, kind) == [False, False, True, False, False]
+
+
+def gather_large_labels():
+    label = torch.rand(300, 300).round().masked_fill(torch.rand(300, 300) < 0.7, torch.nan)
+    output, tasks = torch.randn(300, 300), [BinaryTask("y", columns=range(300))]
+    on_device = move_to_device([output, {"y": label}], "sim")
+    loss = gather_losses(tasks, *on_device).loss
+    assert sim.events["syncs"] == 1
+    torch.testing.assert_close(loss.cpu(), gather_losses(tasks, output, {"y": label}).loss)
+
+
+def test_the_function_reads_back_only_counts():
+    run(gather_large_labels)
 
 
 class Wide(MultiTaskMixin, L.LightningModule):

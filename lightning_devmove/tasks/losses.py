@@ -13,7 +13,7 @@ from .label_counts import LabelCounts
 from .labels import Labels, any_below, index_of, take
 from .task import Task
 from .task_set import TaskSet
-from .tensors import at_least_float32, floats_like, to_device, to_host_array, widest_float
+from .tensors import at_least_float32, floats_like, index_on, to_host_array, widest_float
 
 # Below this many values, a device gains more from fewer kernels than from fewer entries.
 SMALL_OUTPUT = 1 << 22
@@ -101,8 +101,10 @@ class TaskLosses(NamedTuple):
             return losses
         # index_add sums in sequence, which in float32 loses digits over many entries.
         wide = losses.to(widest_float(losses.device))
-        sums = wide.new_zeros(size).index_add_(0, to_device(slots, wide.device), wide)
-        return sums.to(losses.dtype)
+        index = (
+            torch.from_numpy(slots) if wide.is_cpu else index_on(tuple(slots.tolist()), wide.device)
+        )
+        return wide.new_zeros(size).index_add_(0, index, wide).to(losses.dtype)
 
     def fit(self, labels: Labels) -> Fit:
         return _checked_fit(labels, self.outputs, self.shown)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import _private
 
 _UNSET: Any = object()
-# A larger dict is data, and too slow to compare for every batch.
+# A larger dict or list is data, and too slow to compare for every batch.
 _MOST_WATCHED_ITEMS = 1000
 
 
@@ -55,7 +55,9 @@ class Attributes:
         tables = {id(table): table for owner in owners for table in _tables_of(owner)}
         self._tables = [(table, dict(table)) for table in tables.values()]
         own = [item for owner in owners for table in _own_tables(owner) for item in table.items()]
-        self._lists = [(key, v, len(v), v[-1:]) for key, v in own if type(v) is list]
+        self._lists = [
+            (key, v, len(v), v[-_MOST_WATCHED_ITEMS:]) for key, v in own if type(v) is list
+        ]
         self._tensors = [
             (key, value, _private.version_of(value))
             for key, value in own
@@ -72,7 +74,7 @@ class Attributes:
                 changes = ((k, old.get(k, _UNSET), table.get(k, _UNSET)) for k in {**old, **table})
                 effects += [Assignment(table, k, a, b) for k, a, b in changes if a is not b]
         for key, items, length, last in self._lists:
-            if len(items) < length or any(map(is_not, items[length - 1 : length], last)):
+            if len(items) < length or any(map(is_not, items[length - len(last) : length], last)):
                 raise _cannot_replay(f"it changes the list {key!r} other than by appending")
             if len(items) > length:
                 effects.append(Appending(items, items[length:]))

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import zlib
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import ctypes
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,43 +13,25 @@ from torch import Tensor
 from .. import _private
 from ..batches.walk import MAX_DEPTH, children_of
 
-# For each array of a batch, its address and, if it may be overwritten, a mark of its contents.
+# A refill changes an array throughout, so this many of its values, evenly spread, will show it.
+_SAMPLE_SIZE = 4096
+
 Fingerprint = list[tuple[int, Any]]
 
 
-class OverwriteWatch:
-    """Only memory that two batches share can be overwritten, so only that is read.
+def fingerprint(batch: Any) -> Fingerprint:
+    """The address of each of the batch's arrays, and a sample of its contents."""
+    return [(address, _sample(array)) for address, array in _arrays_in(batch)]
 
-    The first batches are read whole, since it is not yet known what they share.
-    """
 
-    def __init__(self) -> None:
-        self._shared: set[int] | None = None
-
-    def fingerprint(self, batch: Any) -> Fingerprint:
-        shared = self._shared
-        return [
-            (address, _contents(array) if shared is None or address in shared else None)
-            for address, array in _arrays_in(batch)
-        ]
-
-    def note_sharing(self, waiting: Sequence[Fingerprint]) -> None:
-        """Given batches that are all alive, so that equal addresses are the same memory."""
-        uses = Counter(address for batch in waiting for address in dict(batch))
-        self._shared = (self._shared or set()) | {a for a, count in uses.items() if count > 1}
-
-    def verify(self, batch: Any, fingerprint: Fingerprint) -> None:
-        arrays = list(_arrays_in(batch))
-        if len(arrays) != len(fingerprint) or any(
-            address != old_address or (contents is not None and contents != _contents(array))
-            for (address, array), (old_address, contents) in zip(arrays, fingerprint)
-        ):
-            raise RuntimeError(
-                "With accumulate_grad_batches > 1, a step's batches are fetched ahead to count "
-                "their labels, so each must have memory of its own. Found a batch that was "
-                "overwritten while it waited: have the loader, or on_before_batch_transfer, make "
-                "a new batch each time, with a clone of any buffer that it refills."
-            )
+def require_unchanged(batch: Any, before: Fingerprint) -> None:
+    if fingerprint(batch) != before:
+        raise RuntimeError(
+            "With accumulate_grad_batches > 1, a step's batches are fetched ahead to count their "
+            "labels, so each must have memory of its own. Found a batch that was overwritten while "
+            "it waited: have the loader, or on_before_batch_transfer, make a new batch each time, "
+            "with a clone of any buffer that it refills."
+        )
 
 
 def _arrays_in(node: Any, depth: int = 0) -> Iterator[tuple[int, Any]]:
@@ -74,10 +55,16 @@ def _arrays_in(node: Any, depth: int = 0) -> Iterator[tuple[int, Any]]:
                 yield from _arrays_in(child, depth + 1)
 
 
-def _contents(array: Tensor | np.ndarray) -> Any:
-    if isinstance(array, Tensor):
-        if not array.is_cpu:  # reading it would cost a sync
-            return None if array.is_inference() else _private.version_of(array)
-        dense = array.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
-        array = dense.as_strided(dense.shape, (1,)).view(torch.uint8).numpy()
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+def _sample(array: Tensor | np.ndarray) -> Any:
+    if isinstance(array, np.ndarray):
+        return array.flat[:: _stride(array.size)].tobytes()
+    if not array.is_cpu:  # reading it would cost a sync
+        return None if array.is_inference() else _private.version_of(array)
+    if array.numel() > _SAMPLE_SIZE:
+        array = array.detach().flatten()[:: _stride(array.numel())]
+    array = array.contiguous()
+    return ctypes.string_at(array.data_ptr(), array.nbytes)
+
+
+def _stride(size: int) -> int:
+    return size // _SAMPLE_SIZE | 1  # odd, so as not to meet the same column of every row

@@ -73,7 +73,8 @@ class Report:
             return
         if self._ranks.count > 1:
             sums = self._sum_over_ranks(sums)
-        assert sums is not None
+        if sums is None:  # the step's labelled batches were not gathered
+            return
         values = mean_losses(tasks, sums, divisors)
         is_active = [True, *tasks.sum_by_task(divisors).tolist()]
         keys = self._ours([key for key, active in zip(self._step_keys, is_active) if active])

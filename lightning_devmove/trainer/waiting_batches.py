@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from .adapter.lookahead import LookAhead
 from .hook_effects import Attributes, Effect
-from .overwrites import Fingerprint, OverwriteWatch
+from .overwrites import Fingerprint, fingerprint, require_unchanged
 from .prepared_batch import PreparedBatch
 
 
@@ -33,7 +33,6 @@ class WaitingBatches:
     ) -> None:
         self._lookahead, self._prepare, self._hook_owners = lookahead, prepare, hook_owners
         self.fetch_seconds = 0.0
-        self._overwrites = OverwriteWatch()
         self._fingerprints: WeakKeyDictionary[PreparedBatch, Fingerprint] = WeakKeyDictionary()
         self._effects: WeakKeyDictionary[PreparedBatch, list[Effect]] = WeakKeyDictionary()
 
@@ -57,25 +56,21 @@ class WaitingBatches:
 
     def rest_of_step(self, current: PreparedBatch, count: int) -> list[PreparedBatch]:
         """The next training batches, guarded against what happens while they wait."""
-        self._fingerprints[current] = self._overwrites.fingerprint(current.batch)
+        self._fingerprints[current] = fingerprint(current.batch)
         later: list[PreparedBatch] = []
         attributes = Attributes(self._hook_owners)
         for prepared in self.after(current, count, is_training=True):
-            self._fingerprints[prepared] = self._overwrites.fingerprint(prepared.batch)
+            self._fingerprints[prepared] = fingerprint(prepared.batch)
             self._effects[prepared] = attributes.effects_since()
             attributes = Attributes(self._hook_owners)
             later.append(prepared)
         for prepared in reversed(later):
             for effect in self._effects[prepared]:
                 effect.undo()
-        self._overwrites.note_sharing([self._fingerprints[one] for one in (current, *later)])
         return later
 
     def take_turn(self, prepared: PreparedBatch) -> None:
-        if (
-            self._fingerprints
-            and (fingerprint := self._fingerprints.pop(prepared, None)) is not None
-        ):
-            self._overwrites.verify(prepared.batch, fingerprint)
+        if prepared in self._fingerprints:
+            require_unchanged(prepared.batch, self._fingerprints.pop(prepared))
             for effect in self._effects.pop(prepared, ()):
                 effect.redo()

@@ -65,10 +65,13 @@ class _NextLog:
     def __init__(self, connector: Any) -> None:
         self.metrics: dict[str, Any] = {}
         self._connector, self._replaced = connector, vars(connector).get("log_metrics")
+        self._log_metrics = connector.log_metrics
 
     def __call__(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        self.step_aside()
-        self._connector.log_metrics({**self.metrics, **metrics}, step)
+        if self._connector.trainer.training:  # and not a test that a callback has begun
+            self.step_aside()
+            metrics = {**self.metrics, **metrics}
+        self._log_metrics(metrics, step)
 
     def step_aside(self) -> None:
         del self._connector.log_metrics

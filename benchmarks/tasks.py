@@ -4,6 +4,7 @@ python -m benchmarks.tasks [--device cuda] [--toxcast toxcast_ecfp.npz]
 """
 
 import argparse
+import gc
 from functools import partial
 
 import lightning as L
@@ -270,6 +271,7 @@ def epoch(model_type, widths, device, inputs, labels, batch_size, validation_sha
 
 
 def peak_bytes(function, device):
+    gc.collect()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -117,7 +117,8 @@ def test_a_fit_goes_on_exactly_after_a_run_within_it(how, with_callbacks):
         callbacks=[*callbacks * with_callbacks, nested], accumulate_grad_batches=2, max_epochs=2
     )
     before = list(trainer.callbacks)
-    trainer.fit(model, loader(ROWS, 4))
+    model.train_dataloader = lambda: loader(ROWS, 4)  # a test makes the Trainer ask again
+    trainer.fit(model)
     assert_same_weights(weights_of(model), train_plainly(chunks(ROWS, 8) * 2)[0])
     assert [len(result) for result in nested.results] == [9, 9]
     assert model.task_scores["train"].rows["rare"]["labels"] == 2
@@ -133,7 +134,8 @@ def test_so_does_a_fit_with_master_weights_and_labels_stay_exact():
         )
         options = {"plugins": [MasterWeightsPrecision()], "max_epochs": 2}
         trainer = make_trainer(callbacks=[guard, *callbacks], **options)
-        trainer.fit(model, loader(rows, 4))
+        model.train_dataloader = lambda: loader(rows, 4)
+        trainer.fit(model)
         return weights_of(model), guard.scale, guard.skipped_steps
 
     torch.testing.assert_close(fit(TestsInTheFit("same trainer")), fit(), rtol=0, atol=0)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import default_collate
 
+from benchmarks.tasks import OursFullLogits, PlainTokens, epoch, peak_bytes
 from lightning_devmove import BinaryTask, MulticlassTask, RegressionTask, Task, gather_losses
 
 from .models import Body, Net, make_rows, plain_loss, plain_losses
@@ -364,3 +365,11 @@ def test_a_loss_object_with_weights_by_column_is_refused():
     loss = nn.BCEWithLogitsLoss(reduction="none", pos_weight=torch.tensor([9.0, 1.0]))
     with pytest.raises(ValueError, match="task's own pos_weight"):
         BinaryTask("y", columns=["a", "b"], loss=loss)
+
+
+@pytest.mark.parametrize("share", [1.0, 0.9, 0.4])
+def test_many_classes_take_no_more_memory_than_plain_cross_entropy(share):
+    labels = torch.randint(5000, (8, 32)).masked_fill(torch.rand(8, 32) > share, -100)
+    setup = (4, 4, 5000), "cpu", torch.rand(8, 32, 4), labels, 4
+    ours, plain = (peak_bytes(epoch(kind, *setup), "cpu") for kind in (OursFullLogits, PlainTokens))
+    assert 0.3 * plain < ours < 1.01 * plain

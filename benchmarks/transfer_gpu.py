@@ -121,20 +121,20 @@ def image_step(name, callbacks, pin_memory):
     data = DataLoader(Images(128 * 2 * last), 128, num_workers=8, pin_memory=pin_memory)
     model = Classifier(name)
     options = {"accelerator": "cuda", "precision": "bf16-mixed", "max_steps": last + 1}
-    L.Trainer(**QUIET, **options, callbacks=callbacks()).fit(model, data)
+    L.Trainer(**QUIET, **options, callbacks=callbacks).fit(model, data)
     return (model.times[1] - model.times[0]) / (last - first)
 
 
 def image_models():
     rows = []
     for name, pin_memory in (("resnet18", False), ("resnet18", True), ("resnet50", False)):
-        stock, ours = (
+        stock, *ours = (
             image_step(name, callbacks, pin_memory)
-            for callbacks in (list, lambda: [BatchTransfer()])
+            for callbacks in ([], [BatchTransfer(prefetch=0)], [BatchTransfer(prefetch=1)])
         )
         loader = "pin_memory=True" if pin_memory else "default"
-        rows.append([name, loader, show_time(stock), show_time(ours), f"{stock / ours:.2f}x"])
-    header = ["Model", "Loader", "Stock Lightning", "BatchTransfer()", "Speed-up"]
+        rows.append([name, loader, show_time(stock), *(f"{stock / step:.2f}x" for step in ours)])
+    header = ["Model", "Loader", "Stock Lightning", "prefetch=0", "prefetch=1"]
     print_table("A training step on 128 images, from 8 workers", header, rows)
 
 

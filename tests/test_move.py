@@ -1,6 +1,8 @@
+import collections
 import fnmatch
 import io
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_devmove import move_to_cpu, move_to_cuda, move_to_device
-from lightning_devmove.batches import pack
+from lightning_devmove.batches import pack, pinning
 from lightning_devmove.batches.move import make_policy, send
 
 from .tensor_kinds import DTYPES, assert_packed_like_ordinary, awkward_tensors, dense, random_tensor
@@ -172,3 +174,25 @@ def test_float64_bound_for_mps_is_refused_by_path():
     policy = make_policy(None, ["kept"], (), "error")
     with pytest.raises(ValueError, match=r"'inner\.0' is float64, which MPS lacks"):
         send(batch, torch.device("mps"), policy)  # it fails before it needs the device
+
+
+def test_pinned_chunks_make_up_what_to_would_give_and_only_so_many_are_under_way(monkeypatch):
+    """The chunks' arithmetic alone. tests/gpu has the pinning and the races."""
+    empty, stream = torch.empty, mock.Mock()
+    stream.record_event().query.return_value = False
+    monkeypatch.setattr(torch, "empty", lambda *size, pin_memory, **k: empty(*size, **k))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    monkeypatch.setattr(pinning, "CHUNK_BYTES", 56)
+    monkeypatch.setattr(pinning, "_under_way", collections.deque())
+    images = torch.rand(4, 3, 9, 11)
+    tensors = [images, images.to(memory_format=torch.channels_last), images[:, 1:, ::2].mT]
+    for tensor in (
+        *tensors,
+        images > 0.5,
+        images[:1].expand(2, -1, -1, -1),
+        images.cfloat().conj(),
+    ):
+        moved = pinning.send_pinned(tensor, torch.device("cpu"))
+        torch.testing.assert_close(moved, tensor.clone(), rtol=0, atol=0, check_stride=True)
+    waited = stream.record_event.return_value.synchronize.call_count
+    assert stream.record_event.call_count - 1 - waited == pinning.MOST_CHUNKS_UNDER_WAY

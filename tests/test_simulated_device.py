@@ -17,6 +17,7 @@ from lightning_devmove import (
     move_to_cpu,
     move_to_device,
 )
+from lightning_devmove.trainer import pipeline
 
 from . import simulated_device as sim
 from .helpers import make_trainer
@@ -106,6 +107,7 @@ def test_prefetch_copies_ahead_and_changes_no_result(accumulation):
 
 
 def copies_for_the_last_batch(workers, prefetch):
+    pipeline.PREFETCH_WITH_WORKERS = 1
     data, callback = loader(make_rows(12), 4, num_workers=workers), BatchTransfer(prefetch=prefetch)
     return fit(Net(), data, callback)[0].events[-1]["copies"]
 
@@ -113,7 +115,7 @@ def copies_for_the_last_batch(workers, prefetch):
 @pytest.mark.parametrize(
     ("workers", "prefetch", "was_ahead"), [(1, None, True), (0, None, False), (1, 0, False)]
 )
-def test_prefetch_is_the_default_only_with_workers(workers, prefetch, was_ahead):
+def test_the_default_prefetch_is_only_for_loaders_with_workers(workers, prefetch, was_ahead):
     assert (run(copies_for_the_last_batch, workers, prefetch) < 8) == was_ahead
 
 

@@ -13,10 +13,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from .._private import unstarted_copy
-from .dealer import Dealer
 from .packed_collate import packing
 from .randomness import SeededIndices, seed_of, seeded
-from .source import END, Share, Source, Stint, loader_error
+from .sharder import Sharder
+from .source import END, LoaderEpoch, Share, Source, loader_error
 
 
 def has_indices(loader: Any) -> bool:
@@ -25,10 +25,10 @@ def has_indices(loader: Any) -> bool:
 
 @dataclass
 class _Indices:
-    """A stint's passes as one stream, so that workers need not start anew for each."""
+    """A loader's passes in one epoch, as one stream, so that workers need not start anew for each."""
 
-    dealer: Dealer
-    stint: Stint
+    sharder: Sharder
+    loader_epoch: LoaderEpoch
     first_pass: list[Any]
     skipped: int
     seed_for_workers: int | None
@@ -37,10 +37,10 @@ class _Indices:
     def __iter__(self) -> Iterator[Any]:
         self.was_read = True
         drawn, seed = self.first_pass, self.seed_for_workers
-        for position in range(self.stint.stop):
-            number, offset = divmod(position, self.dealer.length)
+        for position in range(self.loader_epoch.stop):
+            number, offset = divmod(position, self.sharder.length)
             if number and not offset:
-                drawn = self.dealer.draw(self.stint, number)
+                drawn = self.sharder.draw(self.loader_epoch, number)
             if position >= self.skipped:
                 indices = drawn[offset]
                 yield indices if seed is None else SeededIndices(indices, seed + position)
@@ -52,7 +52,7 @@ class _Feed:
     indices: _Indices
 
     def __len__(self) -> int:
-        return self.indices.stint.stop - self.indices.skipped
+        return self.indices.loader_epoch.stop - self.indices.skipped
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.indices)
@@ -73,30 +73,30 @@ class IndexedSource(Source):
         self._copy: Any = unstarted_copy(loader, generator=torch.Generator(), **{role: self._feed})
 
     def measure(self) -> None:
-        dealer = Dealer(self.name, self.loader, self.cap, self.share, self.is_split_by_user)
-        self._dealer, self.is_split_by_user = dealer, dealer.is_split_by_user
-        self.length, self.ends_in_padding = dealer.length, dealer.ends_in_padding
+        sharder = Sharder(self.name, self.loader, self.cap, self.share, self.is_split_by_user)
+        self._sharder, self.is_split_by_user = sharder, sharder.is_split_by_user
+        self.length, self.ends_in_padding = sharder.length, sharder.ends_in_padding
 
-    def batches(self, stint: Stint) -> Iterator[Any]:
-        seed = seed_of(stint.key, self.share.rank)
-        first_pass = self._dealer.draw(stint, 0)
-        self._check_order(first_pass[0], stint)
-        skipped = stint.start
-        if "loader" in stint.saved:
-            self._copy.load_state_dict(stint.saved["loader"])
-            skipped = stint.saved["skipped"]  # the loader skips the rest itself
+    def batches(self, loader_epoch: LoaderEpoch) -> Iterator[Any]:
+        seed = seed_of(loader_epoch.key, self.share.rank)
+        first_pass = self._sharder.draw(loader_epoch, 0)
+        self._check_order(first_pass[0], loader_epoch)
+        skipped = loader_epoch.start
+        if "loader" in loader_epoch.saved:
+            self._copy.load_state_dict(loader_epoch.saved["loader"])
+            skipped = loader_epoch.saved["skipped"]  # the loader skips the rest itself
         seed_for_workers = seed if self.loader.num_workers else None
-        indices = _Indices(self._dealer, stint, first_pass, skipped, seed_for_workers)
+        indices = _Indices(self._sharder, loader_epoch, first_pass, skipped, seed_for_workers)
         self._feed.indices = indices
         self._copy.generator.manual_seed(seed)  # from which torch draws the workers' first seeds
         # Only a subclass can draw from other generators on starting.
         seeding = nullcontext() if type(self._copy) is DataLoader else seeded(seed_of(seed))
         with seeding, packing(self._copy):
             batches = iter(self._copy)
-        for position in range(stint.start, stint.stop):
+        for position in range(loader_epoch.start, loader_epoch.stop):
             if (batch := self._seeder.next(batches, seed + position, END)) is END:
                 raise self._too_short(position % self.length)
-            is_last = position + 1 == stint.stop
+            is_last = position + 1 == loader_epoch.stop
             # Reaching the end also lets the workers go before the next loader starts its own.
             if not indices.was_read or (is_last and next(batches, END) is not END):
                 raise loader_error(
@@ -112,15 +112,15 @@ class IndexedSource(Source):
             state |= {"loader": self._copy.state_dict(), "skipped": self._feed.indices.skipped}
         return state
 
-    def _check_order(self, first: Any, stint: Stint) -> None:
+    def _check_order(self, first: Any, loader_epoch: LoaderEpoch) -> None:
         indices = first if isinstance(first, (list, tuple)) else [first]
         numbers = [int(index) for index in indices[:32] if isinstance(index, Integral)]
         self._order_mark = zlib.crc32(repr(numbers).encode())
-        if self.share.rank == 0 and stint.saved.get("order") not in (None, self._order_mark):
+        if self.share.rank == 0 and loader_epoch.saved.get("order") not in (None, self._order_mark):
             raise loader_error(
                 self.name,
                 "to resume in mid-epoch, its sampler must give the order that it gave before. "
-                f"Found a {type(self._dealer.units).__name__} that does not: it may depend only on "
+                f"Found a {type(self._sharder.units).__name__} that does not: it may depend only on "
                 "set_epoch and on random generators, not on earlier epochs. A checkpoint from "
                 "the end of an epoch can still be resumed.",
             )

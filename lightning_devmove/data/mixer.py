@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from .cursor import Cursor, FitProgress
-from .lineup import Epoch, Lineup, check_loaders, own_share
+from .epoch_plan import Epoch, EpochPlan, check_loaders, own_share
 from .schedule import Schedule, require_count, require_known
 
 STATE_VERSION = 1
@@ -73,7 +73,7 @@ class TaskMixer:
         own_share(num_replicas, rank)
         self._cursor = Cursor()
         self._saved: dict[str, Any] = {}
-        self._lineup: Lineup | None = None
+        self._plan: EpochPlan | None = None
         self._running: object | None = None
         self._fit_progress: Callable[[], FitProgress] | None = None
         self._is_in_a_trainer = self._may_have_reentered = False
@@ -90,11 +90,11 @@ class TaskMixer:
         self._running, self._is_in_a_trainer = None, False
 
     def __len__(self) -> int:
-        return self._current_lineup().length
+        return self._current_plan().length
 
     def __iter__(self) -> Iterator[Any]:
         # All else waits for the first batch, since Lightning calls `set_epoch` after `iter`.
-        self._current_lineup().measure()
+        self._current_plan().measure()
         return self._batches()
 
     @property
@@ -110,10 +110,10 @@ class TaskMixer:
         return batch_index in self._epoch().repeats
 
     def state_dict(self) -> dict[str, Any]:
-        cursor, lineup = self._cursor, self._current_lineup()
+        cursor, plan = self._cursor, self._current_plan()
         if cursor.is_loaded:
             return self._saved
-        if self._is_left_to_guess and 0 < cursor.position < lineup.length:
+        if self._is_left_to_guess and 0 < cursor.position < plan.length:
             warnings.warn(
                 "A TaskMixer was saved in mid-epoch. Lightning does not always hand that state "
                 f"back, and the mixer cannot notice. {_ADD_A_CALLBACK}",
@@ -121,13 +121,13 @@ class TaskMixer:
             )
         return {
             "version": STATE_VERSION,
-            "setup": lineup.description,
-            "length": lineup.length,
+            "setup": plan.description,
+            "length": plan.length,
             "epoch": cursor.epoch,
             "lap": cursor.lap,
             "position": cursor.position,
             "shift": cursor.shift,
-            "loaders": lineup.states() if cursor.position else {},
+            "loaders": plan.states() if cursor.position else {},
             "is_interrupted": sys.exc_info()[0] is not None,
         }
 
@@ -145,7 +145,7 @@ class TaskMixer:
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers and open iterators stay behind."""
-        return {**vars(self), "_lineup": None, "_running": None, "_fit_progress": None}
+        return {**vars(self), "_plan": None, "_running": None, "_fit_progress": None}
 
     def __repr__(self) -> str:
         return f"TaskMixer({list(self.loaders)}, schedule={self._schedule.kind!r})"
@@ -155,8 +155,8 @@ class TaskMixer:
         self._fit_progress = progress
         if self._given_share[0] is None:
             if not injects_samplers:
-                self._current_lineup().require_split_by_user()
-            self._current_lineup().compare_with_other_ranks()
+                self._current_plan().require_split_by_user()
+            self._current_plan().compare_with_other_ranks()
 
     def _leave_fit(self) -> None:
         self._fit_progress, self._is_in_a_trainer = None, False
@@ -165,29 +165,29 @@ class TaskMixer:
     def _is_left_to_guess(self) -> bool:
         return self._is_in_a_trainer and self._fit_progress is None
 
-    def _current_lineup(self) -> Lineup:
+    def _current_plan(self) -> EpochPlan:
         """Made late, since a mixer is often built before the process group is."""
         share = own_share(*self._given_share)
-        if self._lineup is None or self._lineup.share != share:
-            self._lineup = Lineup(self.loaders, self._schedule, self._seed, self._sharded, share)
-        return self._lineup
+        if self._plan is None or self._plan.share != share:
+            self._plan = EpochPlan(self.loaders, self._schedule, self._seed, self._sharded, share)
+        return self._plan
 
     def _epoch(self) -> Epoch:
-        return self._current_lineup().epoch(self._cursor.epoch)
+        return self._current_plan().epoch(self._cursor.epoch)
 
     def _batches(self) -> Iterator[Any]:
-        lineup = self._current_lineup()
+        plan = self._current_plan()
         fit = None if self._fit_progress is None else self._fit_progress()
         # Elsewhere one rank may be iterating alone, and would wait for ever for the others.
-        if self._given_share[0] is None and (self._is_in_a_trainer or lineup.is_split_by_user()):
-            lineup.compare_with_other_ranks()
-        if (saved := self._begin(lineup, fit)) is None:
+        if self._given_share[0] is None and (self._is_in_a_trainer or plan.is_split_by_user()):
+            plan.compare_with_other_ranks()
+        if (saved := self._begin(plan, fit)) is None:
             return
         cursor = self._cursor
         running = self._running = object()
         turns = self._epoch().turns
-        streams = lineup.open(cursor.epoch, cursor.lap, cursor.position, saved)
-        used = lineup.used
+        streams = plan.open(cursor.epoch, cursor.lap, cursor.position, saved)
+        used = plan.used
         for position in range(cursor.position, len(turns)):
             if self._running is not running:
                 raise RuntimeError(
@@ -200,7 +200,7 @@ class TaskMixer:
             cursor.position = position + 1
             yield batch
 
-    def _begin(self, lineup: Lineup, fit: FitProgress | None) -> dict[int, Any] | None:
+    def _begin(self, plan: EpochPlan, fit: FitProgress | None) -> dict[int, Any] | None:
         """Move the cursor to the first batch. Returns the loaders' states; None if none is due."""
         asked = self._cursor.asked
         if fit is not None and asked is not None:
@@ -213,18 +213,18 @@ class TaskMixer:
         is_loaded = cursor.is_loaded
         was_over = is_loaded and saved["position"] == saved["length"]
         if was_over:
-            cursor.position = lineup.length  # which may have changed
+            cursor.position = plan.length  # which may have changed
         if is_loaded and self._is_left_to_guess:
             self._refuse_to_guess(was_over)
         place = cursor.epoch, cursor.position
-        cursor.begin(lineup.length, fit)
+        cursor.begin(plan.length, fit)
         if not is_loaded or not cursor.position:
             return {}
-        if saved["setup"] != lineup.description and not was_over:
+        if saved["setup"] != plan.description and not was_over:
             self.load_state_dict(saved)  # so that trying again fails again
             raise ValueError(
                 "To resume in mid-epoch, a TaskMixer must be set up as it was when saved, "
-                f"{saved['setup']}. Found {lineup.description}."
+                f"{saved['setup']}. Found {plan.description}."
             )
         return saved["loaders"] if (cursor.epoch, cursor.position) == place else {}
 

@@ -17,7 +17,7 @@ class Share(NamedTuple):
     ranks: int
 
 
-class Stint(NamedTuple):
+class LoaderEpoch(NamedTuple):
     """A loader's part of one epoch. A *pass* is once through the loader.
 
     Attributes:
@@ -53,11 +53,11 @@ class Source:
     def measure(self) -> None:
         raise NotImplementedError
 
-    def batches(self, stint: Stint) -> Iterator[Any]:
+    def batches(self, loader_epoch: LoaderEpoch) -> Iterator[Any]:
         raise NotImplementedError
 
     def state(self, used: int) -> dict[str, Any]:
-        """What is needed to go on after `used` batches of the running stint, beyond that number."""
+        """What is needed to go on after `used` batches of the running epoch, beyond that number."""
         raise NotImplementedError
 
     def _too_short(self, found: int) -> ValueError:
@@ -86,26 +86,33 @@ class StreamSource(Source):
         length = length_of(self.loader, self.name, self.cap)
         self.length = (self.cap or 0) if length is None else length
 
-    def batches(self, stint: Stint) -> Iterator[Any]:
-        for number in range(stint.start // self.length, -(-stint.stop // self.length)):
+    def batches(self, loader_epoch: LoaderEpoch) -> Iterator[Any]:
+        for number in range(
+            loader_epoch.start // self.length, -(-loader_epoch.stop // self.length)
+        ):
             before = number * self.length
             yield from self._one_pass(
-                stint, number, max(stint.start - before, 0), min(stint.stop - before, self.length)
+                loader_epoch,
+                number,
+                max(loader_epoch.start - before, 0),
+                min(loader_epoch.stop - before, self.length),
             )
 
     def state(self, used: int) -> dict[str, Any]:
         is_needed = used % self.length and self._saves_own_state(self.loader)
         return {"loader": self.loader.state_dict()} if is_needed else {}
 
-    def _one_pass(self, stint: Stint, number: int, start: int, stop: int) -> Iterator[Any]:
+    def _one_pass(
+        self, loader_epoch: LoaderEpoch, number: int, start: int, stop: int
+    ) -> Iterator[Any]:
         # Without the rank: a stream that splits itself may rely on all ranks shuffling alike.
-        seed = seed_of(stint.key, number)
+        seed = seed_of(loader_epoch.key, number)
         samplers = samplers_of(self.loader)
         for owner in (self.loader, getattr(self.loader, "dataset", None), *samplers):
-            announce_epoch(owner, stint.first_pass + number)
-        is_restored = start > 0 and "loader" in stint.saved
+            announce_epoch(owner, loader_epoch.first_pass + number)
+        is_restored = start > 0 and "loader" in loader_epoch.saved
         if is_restored:
-            self.loader.load_state_dict(stint.saved["loader"])
+            self.loader.load_state_dict(loader_epoch.saved["loader"])
         with seeded(seed_of(seed), [self.loader, *samplers]), packing(self.loader):
             batches = iter(self.loader)
         self._seeder.look_next()  # a stream may draw at its start alone, to shuffle

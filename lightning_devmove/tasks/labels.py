@@ -213,7 +213,9 @@ def index_of(mask: Tensor, count: int) -> Tensor:
     """The flat places where `mask` is true. Knowing their `count` spares the sync."""
     if mask.is_cpu:
         return torch.from_numpy(mask.numpy().ravel().nonzero()[0])  # quicker than torch's
-    if mask.is_mps:  # which lacks nonzero_static
+    if count == 0:
+        return torch.empty(0, dtype=torch.int64, device=mask.device)
+    if mask.is_mps:  # which long lacked nonzero_static
         return mask.reshape(-1).nonzero().view(-1)
     return torch.nonzero_static(mask.reshape(-1), size=count, fill_value=0).view(-1)
 

@@ -26,8 +26,7 @@ class BatchTransfer(Callback):
         keep_on_host: Paths that are not moved.
         keep_dtype: Paths that are never narrowed. Name the labels here.
         on_overflow: What to do with a finite value that float16 cannot hold.
-        prefetch: How many batches to copy ahead, on a side stream. By default, one where the
-            loaders have workers, and otherwise none.
+        prefetch: How many batches to copy ahead, on a side stream. By default, none.
     """
 
     def __init__(

@@ -32,6 +32,9 @@ from .waiting_batches import WaitingBatches
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
+# The default where every loader has workers. To be 1 once tests/gpu has passed with it on a GPU.
+PREFETCH_WITH_WORKERS = 0
+
 
 @dataclass
 class Settings:
@@ -230,7 +233,9 @@ class Pipeline:
     def prefetch_count(self) -> int:
         """How many batches the running loop copies ahead."""
         asked = self._prefetch_setting
-        return int(self.loaders.all_have_workers()) if asked is None else asked
+        if asked is not None:
+            return asked
+        return PREFETCH_WITH_WORKERS if self.loaders.all_have_workers() else 0
 
     def _prefetch(self, current: PreparedBatch, count: int) -> None:
         self._is_prefetching = True

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, IterableDataset
 from .indexed_source import IndexedSource, has_indices
 from .randomness import seed_of
 from .schedule import Schedule, require_count
-from .source import Share, Source, Stint, StreamSource, loader_error
+from .source import LoaderEpoch, Share, Source, StreamSource, loader_error
 
 
 class Epoch(NamedTuple):
@@ -25,7 +25,7 @@ class Epoch(NamedTuple):
     repeats: set[int]
 
 
-class Lineup:
+class EpochPlan:
     """Attributes:
     length: The batches in an epoch.
     description: All that decides the epochs, as text for checkpoints and messages.
@@ -48,7 +48,7 @@ class Lineup:
             for (name, loader), cap in zip(loaders.items(), schedule.caps)
         ]
         self.used = [0] * len(loaders)
-        self._stints: list[Stint] = []
+        self._loader_epochs: list[LoaderEpoch] = []
         self._epoch: Epoch | None = None
         self._is_compared = False
         self._lengths: dict[Any, int] = {}
@@ -93,8 +93,8 @@ class Lineup:
         turns = np.array(self.epoch(epoch).turns)
         self.used = np.bincount(turns[:position], minlength=len(self._sources)).tolist()
         stops = np.bincount(turns, minlength=len(self._sources)).tolist()
-        self._stints = [
-            Stint(
+        self._loader_epochs = [
+            LoaderEpoch(
                 key=(self._seed, epoch, lap, str(source.name)),
                 start=self.used[turn],
                 stop=stops[turn],
@@ -103,16 +103,19 @@ class Lineup:
             )
             for turn, source in enumerate(self._sources)
         ]
-        return [source.batches(stint) for source, stint in zip(self._sources, self._stints)]
+        return [
+            source.batches(loader_epoch)
+            for source, loader_epoch in zip(self._sources, self._loader_epochs)
+        ]
 
     def states(self) -> dict[int, Any]:
         """Of the loaders that are part of the way through the epoch."""
         return {
-            turn: stint.saved if used == stint.start else source.state(used)
-            for turn, (source, stint, used) in enumerate(
-                zip(self._sources, self._stints, self.used)
+            turn: loader_epoch.saved if used == loader_epoch.start else source.state(used)
+            for turn, (source, loader_epoch, used) in enumerate(
+                zip(self._sources, self._loader_epochs, self.used)
             )
-            if 0 < used < stint.stop
+            if 0 < used < loader_epoch.stop
         }
 
     def is_split_by_user(self) -> bool:

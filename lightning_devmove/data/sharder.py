@@ -11,8 +11,8 @@ from ..patches import Patches
 from .randomness import seed_of, seeded
 from .sampler_padding import drop_padding
 from .source import (
+    LoaderEpoch,
     Share,
-    Stint,
     announce_epoch,
     length_of,
     loader_error,
@@ -21,7 +21,7 @@ from .source import (
 )
 
 
-class Dealer:
+class Sharder:
     """All ranks draw one order, and each takes its part.
 
     With a plain batch size, they share the rows of what one process would take as a single large
@@ -60,16 +60,16 @@ class Dealer:
             self.length += 1
             self.ends_in_padding = left_over <= self._rank
 
-    def draw(self, stint: Stint, number: int) -> list[Any]:
-        """This rank's indices for each batch that the stint takes from a pass."""
-        steps = min(self.length, stint.stop - number * self.length)
+    def draw(self, loader_epoch: LoaderEpoch, number: int) -> list[Any]:
+        """This rank's indices for each batch that the epoch takes from a pass."""
+        steps = min(self.length, loader_epoch.stop - number * self.length)
         wanted = min(self._unit_count, steps * self._group)
         checks_end = wanted == self._unit_count and self._cap is None
         patches = Patches()
         try:
-            with seeded(seed_of(stint.key, "pass", number), self._samplers):
+            with seeded(seed_of(loader_epoch.key, "pass", number), self._samplers):
                 for sampler in self._samplers:
-                    announce_epoch(sampler, stint.first_pass + number)
+                    announce_epoch(sampler, loader_epoch.first_pass + number)
                 if self.is_split_by_user:
                     drop_padding(self._loader, patches)
                 drawn = islice(self.units, wanted + checks_end)

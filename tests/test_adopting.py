@@ -302,3 +302,14 @@ def test_a_key_that_the_user_logs_is_the_users_alone():
     assert seen == [-1, -1] and trainer.progress_bar_metrics.get("val/loss") is None
     assert [log[key].dropna().tolist() for key in ("train/loss", "val/loss")] == [[-1] * 3, [-1]]
     assert model.task_scores["val"].figures["loss"] > 0 and log["val/tox/loss"].max() > 0
+
+
+def test_a_callback_may_take_a_batch_through_the_loops_three_calls_itself():
+    class Sampling(L.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            batch = trainer.precision_plugin.convert_input(BATCH)
+            self.batch = trainer.strategy.batch_to_device(module.on_before_batch_transfer(batch, 0))
+
+    sampling, model = Sampling(), Small([MulticlassTask("y")], lambda m, b: m.head(b["x"]))
+    make_trainer(callbacks=[sampling], precision="bf16-true").fit(model, as_loader(BATCH))
+    assert sampling.batch["x"].dtype is torch.bfloat16 and sampling.batch["y"] is BATCH["y"]

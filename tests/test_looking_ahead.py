@@ -89,6 +89,10 @@ KEEPING = {
 NOT_REPLAYABLE = {
     "the tensor 'buffer' in place": (lambda m, v: m.buffer.fill_(v), lambda m: m.buffer.item()),
     "the list 'pair'": (lambda m, v: m.pair.__setitem__(0, v), lambda m: m.pair[0]),
+    "both assign 'flag'": (
+        lambda m, v: setattr(m, "flag", True),
+        lambda m: setattr(m, "flag", False),
+    ),
     "both assign 'number'": (
         lambda m, v: setattr(m, "number", m.number + 2),
         lambda m: setattr(m, "number", m.number + 2),

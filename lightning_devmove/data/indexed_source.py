@@ -25,7 +25,7 @@ def has_indices(loader: Any) -> bool:
 
 @dataclass
 class _Indices:
-    """A loader's passes in one epoch, as one stream, so that workers need not start anew for each."""
+    """An epoch's passes as one stream, so that workers need not start anew for each."""
 
     sharder: Sharder
     loader_epoch: LoaderEpoch
@@ -120,7 +120,7 @@ class IndexedSource(Source):
             raise loader_error(
                 self.name,
                 "to resume in mid-epoch, its sampler must give the order that it gave before. "
-                f"Found a {type(self._sharder.units).__name__} that does not: it may depend only on "
-                "set_epoch and on random generators, not on earlier epochs. A checkpoint from "
+                f"Found a {type(self._sharder.units).__name__} that does not: it may depend only "
+                "on set_epoch and on random generators, not on earlier epochs. A checkpoint from "
                 "the end of an epoch can still be resumed.",
             )

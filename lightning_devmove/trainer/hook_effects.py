@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from operator import is_not
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -28,7 +28,8 @@ class Assignment(NamedTuple):
     def redo(self) -> None:
         found = self.table.get(self.key, _UNSET)
         # A step may clear what it has used. Any other value, the hook might have wanted to read.
-        if found is not self.before and found is not None and found is not _UNSET:
+        is_cleared = (found is None or found is _UNSET) and self.after is not self.before
+        if found is not self.before and not is_cleared:
             raise _cannot_replay(f"it and the step both assign {self.key!r}")
         _assign(self.table, self.key, self.after)
 
@@ -47,11 +48,36 @@ class Appending(NamedTuple):
 Effect = Assignment | Appending
 
 
-class Attributes:
+class HookWatch:
+    """Tells what each call of a hook did to the attributes of its `owners`."""
+
+    def __init__(self, owners: Sequence[Any]) -> None:
+        self._owners = owners
+        self._before: _Attributes | None = None
+        self._assigned: dict[tuple[int, Any], dict[Any, Any]] = {}
+
+    def before_call(self) -> None:
+        self._before = _Attributes(self._owners) if self._owners else None
+
+    def after_call(self) -> list[Effect]:
+        before, self._before = self._before, None
+        effects = [] if before is None else before.effects_since()
+        changed = {(id(e.table), e.key): e.table for e in effects if isinstance(e, Assignment)}
+        # Assigning the value that is there leaves no trace, but matters if a step then changes it.
+        for (table_id, key), table in self._assigned.items():
+            if (table_id, key) not in changed:
+                value = table.get(key, _UNSET)
+                effects.append(Assignment(table, key, value, value))
+        if len(self._assigned) < _MOST_WATCHED_ITEMS:
+            self._assigned |= changed
+        return effects
+
+
+class _Attributes:
     """The attributes of some objects at one moment, with those of their submodules, and the
     contents of the dicts, lists and namespaces among them."""
 
-    def __init__(self, owners: Iterable[Any]) -> None:
+    def __init__(self, owners: Sequence[Any]) -> None:
         tables = {id(table): table for owner in owners for table in _tables_of(owner)}
         self._tables = [(table, dict(table)) for table in tables.values()]
         own = [item for owner in owners for table in _own_tables(owner) for item in table.items()]

@@ -132,13 +132,15 @@ class Pipeline:
     def convert_input(self, batch: Any) -> Any:
         if isinstance(batch, PreparedBatch):
             return batch
-        self._is_fetching = True
+        is_the_loops_call = loops.running_hook(self.module) is None
+        self._is_fetching = is_the_loops_call or self._index_ahead is not None
+        if self.counter and self.trainer.accumulate_grad_batches > 1 and self.trainer.training:
+            self.waiting.hook_watch.before_call()
         return self._patched.convert_without_casting(batch)
 
     def batch_to_device(self, batch: Any, device: torch.device | None, loader: int) -> Any:
         device = self._device if device is None else resolve_device(device)
         if loops.running_hook(self.module) != "batch_to_device":  # the user's call, not a loop's
-            self._is_fetching = False
             return self._after_hook(self._transfer(batch, device, loader), loader)
         prepared = self._prepared(batch, loader)
         self.paths.look_at(prepared)

@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from .adapter.lookahead import LookAhead
-from .hook_effects import Attributes, Effect
+from .hook_effects import Effect, HookWatch
 from .overwrites import Fingerprint, fingerprint, require_unchanged
 from .prepared_batch import PreparedBatch
 
@@ -22,6 +22,7 @@ class WaitingBatches:
         hook_owners: The objects on which the user's hook may keep values, if there is such a hook.
 
     Attributes:
+        hook_watch: To be told before each call of the user's hook, under accumulation.
         fetch_seconds: The time spent so far in waiting for the loaders.
     """
 
@@ -31,7 +32,8 @@ class WaitingBatches:
         prepare: Callable[[Any, int, int], PreparedBatch],
         hook_owners: Sequence[Any],
     ) -> None:
-        self._lookahead, self._prepare, self._hook_owners = lookahead, prepare, hook_owners
+        self._lookahead, self._prepare = lookahead, prepare
+        self.hook_watch = HookWatch(hook_owners)
         self.fetch_seconds = 0.0
         self._fingerprints: WeakKeyDictionary[PreparedBatch, Fingerprint] = WeakKeyDictionary()
         self._effects: WeakKeyDictionary[PreparedBatch, list[Effect]] = WeakKeyDictionary()
@@ -58,11 +60,10 @@ class WaitingBatches:
         """The next training batches, guarded against what happens while they wait."""
         self._fingerprints[current] = fingerprint(current.batch)
         later: list[PreparedBatch] = []
-        attributes = Attributes(self._hook_owners)
+        self.hook_watch.after_call()  # the current batch's effects are in place as they are
         for prepared in self.after(current, count, is_training=True):
             self._fingerprints[prepared] = fingerprint(prepared.batch)
-            self._effects[prepared] = attributes.effects_since()
-            attributes = Attributes(self._hook_owners)
+            self._effects[prepared] = self.hook_watch.after_call()
             later.append(prepared)
         for prepared in reversed(later):
             for effect in self._effects[prepared]:

@@ -9,7 +9,14 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning_devmove import BinaryTask, MulticlassTask, MultiTaskMixin, RegressionTask, TaskMixer
+from lightning_devmove import (
+    BinaryTask,
+    MulticlassTask,
+    MultiTaskMixin,
+    RegressionTask,
+    TaskMixer,
+    apply_to_sample,
+)
 
 from .helpers import make_trainer
 from .test_exact_gradient import Stream
@@ -140,7 +147,7 @@ class Model(MultiTaskMixin, L.LightningModule):
 
     def on_before_optimizer_step(self, optimizer):
         state = {k: (p.detach().clone(), p.grad) for k, p in self.heads.named_parameters()}
-        self.steps.append((self.ids, state))
+        self.steps.append((self.ids, apply_to_sample(torch.Tensor.cpu, state)))
         self.ids = []
 
     def on_train_batch_end(self, *_):
@@ -170,6 +177,10 @@ TOLERANCES = {"64-true": 1e-12, "32-true": 1e-5, "bf16-mixed": 0.04, "bf16-true"
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize("seed", range(60))
 def test_every_step_has_the_gradient_of_one_big_batch(seed):
+    check_a_random_mix(seed, "cpu")
+
+
+def check_a_random_mix(seed, accelerator):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     chosen = draw.choices(list(KINDS), k=draw.randint(1, 4))
@@ -195,13 +206,17 @@ def test_every_step_has_the_gradient_of_one_big_batch(seed):
     style = draw.choice(["every head", "active heads", "select"])
     whole, resumed = Model(kinds, style), Model(kinds, style)
     for model, path in ((whole, None), (resumed, "first.ckpt")):
-        trainer = make_trainer(accumulate_grad_batches=accumulation, precision=precision)
+        trainer = make_trainer(
+            accelerator=accelerator, accumulate_grad_batches=accumulation, precision=precision
+        )
         trainer.fit(
             model.double() if precision == "64-true" else model, make_loader(), ckpt_path=path
         )
 
     assert sorted(number for ids, _ in whole.steps for number in ids) == list(range(count))
-    torch.testing.assert_close(resumed.steps, whole.steps[1:], rtol=0, atol=0)
+    torch.testing.assert_close(
+        resumed.steps, whole.steps[1:], **({"rtol": 0, "atol": 0} if accelerator == "cpu" else {})
+    )
     for ids, state in whole.steps:
         expected = plain_gradients(kinds, [rows[number] for number in ids], state)
         for key, (_, found) in state.items():

@@ -1,4 +1,5 @@
 import os
+import time
 
 import lightning as L
 import pytest
@@ -6,15 +7,24 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DistributedSampler
 
-from lightning_devmove import BatchTransfer, MulticlassTask, TransferMonitor
+from lightning_devmove import (
+    BatchTransfer,
+    BinaryTask,
+    MulticlassTask,
+    TransferMonitor,
+    gather_losses,
+    move_to_device,
+)
 
 from ..engines import check_fsdp
 from ..helpers import make_trainer
 from ..models import Net, assert_same_weights, chunks, loader, make_rows, train_plainly, weights_of
 from ..processes import run_ranks
 from ..test_collector import LOADERS, collect
+from ..test_differential import check_a_random_mix
 from ..test_multitask import Small, as_loader
 from ..test_scores import close_to, expected_figures
+from ..test_simulated_device import Choosy, WithHooks
 
 ROWS = make_rows(43)
 
@@ -54,6 +64,75 @@ def test_alike_heads_train_without_a_sync(precision):
     trainer = make_trainer(accelerator="cuda", precision=precision, callbacks=[ForbidSyncs()])
     trainer.fit(model, as_loader(*[{"x": torch.eye(4), **labels}] * 30))
     assert trainer.callback_metrics["train/loss"] < 1.5  # it starts near 3
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("kind", [WithHooks, Choosy])
+def test_selecting_slices_hooks_and_the_bar_need_no_sync(kind):
+    shown = []
+
+    class Watch(ForbidSyncs):
+        def on_train_batch_start(self, trainer, *_):
+            time.sleep(0.01)  # for the last step's loss to reach the host
+            shown.append(trainer.progress_bar_metrics.get("train/loss"))
+
+    model = kind(with_metrics=True)
+    trainer = make_trainer(accelerator="cuda", callbacks=[Watch()], enable_progress_bar=True)
+    trainer.fit(model, loader(ROWS, 4))
+    weights, losses = train_plainly(chunks(ROWS, 4))
+    assert_same_weights(weights_of(model), weights)
+    assert shown[1] == pytest.approx(losses[0]) and shown[3:] == pytest.approx(losses[1:-2])
+
+
+def test_an_edit_through_data_is_an_error():
+    class Editing(Net):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            batch["logp"].data[0] = torch.nan
+            return batch
+
+    with pytest.raises(RuntimeError, match=r"Task 'logp'.*`\.data`"):
+        make_trainer(accelerator="cuda").fit(Editing(), loader(ROWS, 4))
+
+
+@pytest.mark.parametrize("share", [1.0, 0.9, 0.1])
+def test_large_labels_give_the_cpus_loss_and_gradient_whatever_the_holes_hold(share):
+    pixels, flags = torch.randint(70, (4, 128, 128)), torch.rand(300, 300).round()
+    batch = {
+        "pixels": pixels.masked_fill(torch.rand(pixels.shape) > share, 255).byte(),
+        "flags": flags.masked_fill(torch.rand(flags.shape) > share, torch.nan),
+    }
+    outputs = {
+        "pixels": torch.randn(4, 70, 128, 128).masked_fill(
+            batch["pixels"][:, None] == 255, torch.nan
+        ),
+        "flags": torch.randn(300, 300).masked_fill(batch["flags"].isnan(), torch.inf),
+    }
+    tasks = [
+        MulticlassTask("pixels", class_dim=1, ignore_index=255),
+        BinaryTask("flags", columns=range(300)),
+    ]
+    found = []
+    for device in ("cpu", "cuda"):
+        leaves = {
+            key: output.detach().to(device).requires_grad_() for key, output in outputs.items()
+        }
+        loss = gather_losses(tasks, leaves, move_to_device(batch, device)).loss
+        found.append([loss, *torch.autograd.grad(loss, [*leaves.values()])])
+    torch.testing.assert_close(*found, check_device=False)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_mixes_of_tasks(seed):
+    check_a_random_mix(seed, "cuda")
+
+
+def test_a_fused_optimizer_trains_on_after_a_step_without_labels():
+    model = Small([MulticlassTask("y")], lambda m, batch: m.head(batch["x"]))
+    model.configure_optimizers = lambda: torch.optim.AdamW(model.parameters(), 0.1, fused=True)
+    batches = [{"x": torch.eye(4), "y": torch.full((4,), label)} for label in (-100, 1)]
+    trainer = make_trainer(accelerator="cuda", precision="16-mixed")
+    trainer.fit(model, as_loader(*batches * 20))
+    assert trainer.callback_metrics["train/loss"] < 0.5
 
 
 def test_a_class_out_of_range_is_caught_before_the_device_asserts():

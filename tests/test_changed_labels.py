@@ -188,3 +188,14 @@ def test_a_subclass_keeps_the_quick_paths_unless_its_loss_is_its_own():
 
     assert nodes(Thresholded) == nodes(BinaryTask) < nodes(Centred)
     assert seen == [2] * 4
+
+
+def test_tasks_that_align_each_in_their_own_way_are_not_computed_as_one():
+    class Choosing(RegressionTask):
+        def align(self, output, shape):
+            return output[..., int(self.name)]
+
+    output = torch.arange(3.0).expand(4, 3)
+    outputs, batch = dict.fromkeys("012", output), dict.fromkeys("012", torch.zeros(4))
+    losses = gather_losses([Choosing(name) for name in "012"], outputs, batch).losses
+    assert losses == {"0": 0, "1": 1, "2": 4}

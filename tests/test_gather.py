@@ -348,7 +348,7 @@ def test_masking_and_counting_in_torch_equal_picking_and_counting_in_numpy(
         picked = gather_losses([task], output, {"y": label})
     with (
         mock.patch("lightning_devmove.tasks.counting.LARGE_LABEL", 0),
-        mock.patch("lightning_devmove.tasks.counting._FEWEST_THREADS", 1),
+        mock.patch("lightning_devmove.tasks.counting.has_many_threads", lambda: seed % 3 > 0),
     ):
         masked = gather_losses([task], output, {"y": label})
         with pytest.raises(ValueError, match="Task 'y'"):

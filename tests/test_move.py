@@ -1,4 +1,3 @@
-import collections
 import fnmatch
 import io
 import itertools
@@ -183,7 +182,8 @@ def test_pinned_chunks_make_up_what_to_would_give_and_only_so_many_are_under_way
     monkeypatch.setattr(torch, "empty", lambda *size, pin_memory, **k: empty(*size, **k))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     monkeypatch.setattr(pinning, "CHUNK_BYTES", 56)
-    monkeypatch.setattr(pinning, "_under_way", collections.deque())
+    monkeypatch.setattr(pinning, "MOST_BYTES_UNDER_WAY", 560)
+    monkeypatch.setattr(pinning, "_throttle", pinning._Throttle())
     images = torch.rand(4, 3, 9, 11)
     tensors = [images, images.to(memory_format=torch.channels_last), images[:, 1:, ::2].mT]
     for tensor in (
@@ -195,4 +195,4 @@ def test_pinned_chunks_make_up_what_to_would_give_and_only_so_many_are_under_way
         moved = pinning.send_pinned(tensor, torch.device("cpu"))
         torch.testing.assert_close(moved, tensor.clone(), rtol=0, atol=0, check_stride=True)
     waited = stream.record_event.return_value.synchronize.call_count
-    assert stream.record_event.call_count - 1 - waited == pinning.MOST_CHUNKS_UNDER_WAY
+    assert stream.record_event.call_count - 1 - waited == 10

@@ -7,16 +7,20 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchmetrics import Metric
 
 from lightning_devmove import (
     BatchTransfer,
     BinaryTask,
     MulticlassTask,
     MultiTaskMixin,
+    RegressionTask,
     gather_losses,
     move_to_cpu,
     move_to_device,
 )
+from lightning_devmove.scores.batch_scores import Entries
+from lightning_devmove.scores.metric_feed import MetricFeed
 from lightning_devmove.trainer import pipeline
 
 from . import simulated_device as sim
@@ -305,6 +309,58 @@ def train_alike_heads():
 
 def test_alike_heads_are_computed_together_on_the_device():
     assert run(train_alike_heads) == (5, 0)
+
+
+def validate_alike_heads(keep_on_host, edits):
+    class Alike(Small):
+        def validation_step(self, batch):
+            if edits:
+                batch["b"].held[0] = torch.nan
+            return super().validation_step(batch)
+
+    model = Alike(
+        [RegressionTask(name) for name in "abc"], lambda _, b: dict.fromkeys("abc", b["x"])
+    )
+    batch = {"x": torch.zeros(2), **{name: torch.tensor([1.0, 3.0]) for name in "abc"}}
+    trainer = make_trainer(
+        callbacks=[BatchTransfer(keep_on_host=keep_on_host)], **sim.trainer_options()
+    )
+    try:
+        return trainer.validate(model, loader([batch], None), verbose=False)[0]["val/loss"]
+    except RuntimeError as error:
+        return str(error)
+
+
+def test_some_of_a_stacks_labels_may_stay_on_the_host_and_none_may_change_without_a_trace():
+    assert run(validate_alike_heads, ["a"], False) == 15
+    assert run(validate_alike_heads, [], True).startswith("Task 'b': recent batches had 2 labels")
+
+
+def score_first_for_others_then_on_the_device():
+    task = RegressionTask("y", metrics={"sum": SumOfErrors()})
+    own, other = MetricFeed(task, None), MetricFeed(task, None)
+    entries = Entries(torch.ones(2), torch.zeros(2), None, 1, {})
+    other.add(entries)
+    first = own.compute([own.export(), other.export()])
+    own.reset()
+    own.add(move_to_device(entries, "sim"))
+    return [values["sum"][0].cpu().tolist() for values in (first, own.compute())]
+
+
+class SumOfErrors(Metric):
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.zeros(1), "sum")
+
+    def update(self, values, golds):
+        self.total = self.total + (values - golds).sum(0, keepdim=True)
+
+    def compute(self):
+        return self.total
+
+
+def test_metrics_follow_the_device_after_an_epoch_in_which_only_other_ranks_had_labels():
+    assert run(score_first_for_others_then_on_the_device) == [[2], [2]]
 
 
 def operations_by_width():

@@ -22,6 +22,11 @@ def resolve_device(device: Device) -> torch.device:
     return found
 
 
+def has_many_threads() -> bool:
+    """Whether torch has enough to beat one thread's pass over a large array."""
+    return torch.get_num_threads() >= 4
+
+
 @functools.lru_cache(maxsize=64)
 def kind_of(device: torch.device) -> str:
     """`device.type`, which torch formats anew each time."""

@@ -1,7 +1,8 @@
 """Many small host tensors in one copy.
 
 A Python step for each tensor would cost as much as the copy it saves. So tensors that differ only
-in their first dimension are joined by one `cat` on the host, and parted by one `split` after.
+in their first dimension are joined by one `cat` on the host, and parted by one `split` and
+one batched clone on the device.
 """
 
 from __future__ import annotations
@@ -97,15 +98,14 @@ def _packable(tensors: Sequence[Tensor]) -> dict[tuple[torch.dtype, torch.Size],
             and tensor.is_contiguous()  # any other must keep its strides
         ):
             groups.setdefault((tensor.dtype, tensor.shape), []).append(tensor)
-    for (dtype, shape), members in list(groups.items()):
+    packable = {}
+    for (dtype, shape), members in groups.items():
         size = members[0].nbytes
-        if not 0 < size <= SMALL_BYTES or dtype not in _PLAIN_DTYPES:
-            members.clear()
-        if size > TINY_BYTES:
-            members[:] = [tensor for tensor in members if not tensor.is_pinned()]
-        if not members:
-            del groups[dtype, shape]
-    return groups
+        if TINY_BYTES < size <= SMALL_BYTES:
+            members = [tensor for tensor in members if not tensor.is_pinned()]
+        if members and 0 < size <= SMALL_BYTES and dtype in _PLAIN_DTYPES:
+            packable[dtype, shape] = members
+    return packable
 
 
 def _lay_out(

@@ -7,19 +7,40 @@ fetches the one before.
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 
 import torch
 from torch import Tensor
 
+from .devices import has_many_threads
+
 LARGE_BYTES = 1 << 20
 CHUNK_BYTES = 8 << 20
 # A host that runs far ahead of the device would otherwise pin memory without bound.
-MOST_CHUNKS_UNDER_WAY = 64
-# With fewer threads, the driver's copy is as quick.
-_FEWEST_THREADS = 4
+MOST_BYTES_UNDER_WAY = 512 << 20
 
-_under_way: deque[torch.cuda.Event] = deque()
+
+class _Throttle:
+    """The chunks whose copies may not have finished, oldest first."""
+
+    def __init__(self) -> None:
+        self._chunks: deque[tuple[torch.cuda.Event, int]] = deque()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def add(self, event: torch.cuda.Event, size: int) -> None:
+        with self._lock:
+            self._chunks.append((event, size))
+            self._bytes += size
+            while self._bytes > MOST_BYTES_UNDER_WAY:
+                oldest, size = self._chunks.popleft()
+                self._bytes -= size
+                if not oldest.query():  # asking first keeps torch's sync checker quiet
+                    oldest.synchronize()
+
+
+_throttle = _Throttle()
 
 
 def should_pin(tensor: Tensor, must_not_wait: bool) -> bool:
@@ -29,7 +50,7 @@ def should_pin(tensor: Tensor, must_not_wait: bool) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.requires_grad or tensor.is_quantized)
         and tensor.nbytes >= LARGE_BYTES
-        and (must_not_wait or torch.get_num_threads() >= _FEWEST_THREADS)
+        and (must_not_wait or has_many_threads())
         and not tensor.is_pinned()
     )
 
@@ -42,14 +63,7 @@ def send_pinned(tensor: Tensor, device: torch.device) -> Tensor:
     source, target = tensor.permute(order).reshape(-1), moved.permute(order).view(-1)
     stream, step = torch.cuda.current_stream(device), CHUNK_BYTES // tensor.itemsize
     for part, place in zip(source.split(step), target.split(step)):
-        if len(_under_way) >= MOST_CHUNKS_UNDER_WAY:
-            _wait_for(_under_way.popleft())
         pinned = torch.empty(len(part), dtype=part.dtype, device="cpu", pin_memory=True)
         place.copy_(pinned.copy_(part), non_blocking=True)
-        _under_way.append(stream.record_event())
+        _throttle.add(stream.record_event(), part.nbytes)
     return moved
-
-
-def _wait_for(event: torch.cuda.Event) -> None:
-    if not event.query():
-        event.synchronize()

@@ -47,15 +47,15 @@ class Transfer:
         ahead: Whether the copies are on a side stream, where the host must not wait for them.
     """
 
-    __slots__ = ("ahead", "casts", "copies", "device", "found", "kind", "moved", "policy")
+    __slots__ = ("ahead", "casts", "copies", "device", "keep_alive", "kind", "moved", "policy")
 
     def __init__(self, device: torch.device | None, policy: Policy, ahead: bool = False) -> None:
         self.device, self.kind = device, None if device is None else kind_of(device)
         self.policy, self.ahead, self.copies = policy, ahead, 0
-        # Results by the id of their source. `found` holds the sources, so no id can be reused.
+        # Results by the id of their source. `keep_alive` holds the sources, so no id can be reused.
         self.casts: dict[tuple[int, torch.dtype, bool], Tensor] = {}
         self.moved: dict[int, Tensor] = {}
-        self.found: list[Tensor] = []
+        self.keep_alive: list[Tensor] = []
 
     def run(self, batch: Any) -> Sent:
         policy, kind = self.policy, self.kind
@@ -67,7 +67,7 @@ class Transfer:
             if kind not in _NOTHING_TO_COPY and not _is_a_few_tensors(batch):
                 self._pack(batch, root, is_plain)
             if is_plain:
-                moved = walk(batch, self._move, None, self._send_mover, self.moved.copy())
+                moved = walk(batch, self._move, on_mover=self._send_mover, done=self.moved.copy())
             else:
                 moved = walk(batch, self._send, root, self._send_mover)
             return moved, self.copies
@@ -84,7 +84,7 @@ class Transfer:
         collect: Callable[..., None] = ready.append if is_plain else partial(self._ready, ready)
         skim(batch, collect, root, partial(_enter_mapping, collect))
         if len(ready) >= FEWEST_PACKED:
-            self.found += ready
+            self.keep_alive += ready
             self.moved = send_packed(ready, self.device)
             self.copies += bool(self.moved)
 
@@ -110,7 +110,7 @@ class Transfer:
     def _move(self, tensor: Tensor) -> Tensor:
         moved = self.moved.get(id(tensor))
         if moved is None:
-            self.found.append(tensor)
+            self.keep_alive.append(tensor)
             moved = self.moved[id(tensor)] = self._copy(tensor)
         return moved
 
@@ -130,7 +130,7 @@ class Transfer:
                 if self.policy.on_overflow == "error":
                     raise _Refused(tensor, place.tags, _OVERFLOW.format(value))
                 result = convert(saturate(tensor), dtype)
-            self.found.append(tensor)
+            self.keep_alive.append(tensor)
             self.casts[key] = result
         return self.casts[key]
 

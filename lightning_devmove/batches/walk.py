@@ -167,7 +167,7 @@ def _plain(
                 else:
                     new = done[identity] = fn(value)
             elif kind in _ATOMS or (
-                kind in _ROWS and len(value) >= _SCAN_FROM and _inert(value, done)
+                kind in _ROWS and len(value) >= _SCAN_FROM and _holds_no_tensor(value, done)
             ):
                 continue
             else:
@@ -213,7 +213,7 @@ def _other(
     return enter(node, container, fn, place, on_mover, done, depth)
 
 
-def _inert(rows: Any, done: dict[Any, Any]) -> bool:
+def _holds_no_tensor(rows: Any, done: dict[Any, Any]) -> bool:
     """Whether a list is plainly free of tensors, found without a Python step for each item."""
     if type(done) is Visited and done.skims:
         return _leads_to_atom(rows, 0) and _leads_to_atom(rows, -1)

@@ -79,9 +79,9 @@ class TaskMixer:
         self._is_in_a_trainer = self._may_have_reentered = False
 
     @property
-    def sampler(self) -> _SamplerFace:
+    def sampler(self) -> _EpochSetter:
         """Lightning looks here for `set_epoch`."""
-        return _SamplerFace(self._set_epoch_from_trainer)
+        return _EpochSetter(self._set_epoch_from_trainer)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iteration. Without it, each iteration is the next epoch."""
@@ -113,7 +113,7 @@ class TaskMixer:
         cursor, plan = self._cursor, self._current_plan()
         if cursor.is_loaded:
             return self._saved
-        if self._is_left_to_guess and 0 < cursor.position < plan.length:
+        if self._lacks_trainer_progress and 0 < cursor.position < plan.length:
             warnings.warn(
                 "A TaskMixer was saved in mid-epoch. Lightning does not always hand that state "
                 f"back, and the mixer cannot notice. {_ADD_A_CALLBACK}",
@@ -162,7 +162,7 @@ class TaskMixer:
         self._fit_progress, self._is_in_a_trainer = None, False
 
     @property
-    def _is_left_to_guess(self) -> bool:
+    def _lacks_trainer_progress(self) -> bool:
         return self._is_in_a_trainer and self._fit_progress is None
 
     def _current_plan(self) -> EpochPlan:
@@ -214,7 +214,7 @@ class TaskMixer:
         was_over = is_loaded and saved["position"] == saved["length"]
         if was_over:
             cursor.position = plan.length  # which may have changed
-        if is_loaded and self._is_left_to_guess:
+        if is_loaded and self._lacks_trainer_progress:
             self._refuse_to_guess(was_over)
         place = cursor.epoch, cursor.position
         cursor.begin(plan.length, fit)
@@ -248,7 +248,7 @@ class TaskMixer:
         self._is_in_a_trainer = True
 
 
-class _SamplerFace:
+class _EpochSetter:
     """The mixer as a Trainer sees it. An epoch that is set here shows that there is one."""
 
     def __init__(self, set_epoch: Callable[[int], None]) -> None:

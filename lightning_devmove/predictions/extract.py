@@ -21,15 +21,15 @@ def labelled_rows(losses: TaskLosses, number: int) -> tuple[np.ndarray, Table] |
     labels = losses.counts.of(number)
     if labels is None or not labels.entry_count:
         return None
-    task, fit = labels.task, losses.fit(labels)
+    task, aligned = labels.task, losses.align(labels)
     is_active = any_below(labels.host_mask(), 1)
     mask = labels.host_mask()[is_active]
     if task.columns is None:
         # The entries alone: padding differs from batch to batch, and may be most of the output.
-        output, golds = fit.entries()
+        output, golds = aligned.entries()
         table = _scored(task, output.detach()) | {"golds": to_array(golds)}
     else:
-        output, golds = fit.on_active_rows()
+        output, golds = aligned.on_active_rows()
         table = _scored(task, output) | {"golds": to_array(golds), "mask": mask}
         if mask.ndim == 1:
             return is_active, {name: column[:, None] for name, column in table.items()}

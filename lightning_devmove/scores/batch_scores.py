@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..tasks.losses import Fit, TaskLosses
+from ..tasks.losses import AlignedOutput, TaskLosses
 from ..tasks.tensors import to_host_array
 
 
@@ -37,7 +37,7 @@ class Entries(NamedTuple):
 
 
 class BatchScores(NamedTuple):
-    """It holds no output and no graph, so it keeps nothing alive during backward.
+    """One batch's part of the scores. Without outputs or a graph, it costs backward no memory.
 
     Attributes:
         sums: Each slot's summed loss; None if the batch has no label.
@@ -49,22 +49,27 @@ class BatchScores(NamedTuple):
     tallies: np.ndarray
     entries: dict[int, Entries]
 
+    @property
+    def label_count(self) -> int:
+        _, labels, _ = self.tallies
+        return int(labels.sum())
+
 
 def score_batch(losses: TaskLosses, with_metrics: bool) -> BatchScores:
     counts, entries = losses.counts, {}
     for number, task in enumerate(counts.tasks.tasks if with_metrics else ()):
         if task.metrics and (labels := counts.of(number)) is not None and labels.entry_count:
             masks = {name: counts.slice_masks[marker] for name, marker in task.slices.items()}
-            entries[number] = _entries(losses.fit(labels), masks)
+            entries[number] = _entries(losses.align(labels), masks)
     sums = losses.sums(detached=True)
     return BatchScores(sums, np.array([counts.divisors, counts.found, counts.positions]), entries)
 
 
-def _entries(fit: Fit, slice_masks: dict[str, np.ndarray]) -> Entries:
-    labels = fit.labels
-    output, golds = fit._replace(output=fit.output.detach()).entries()
+def _entries(aligned: AlignedOutput, slice_masks: dict[str, np.ndarray]) -> Entries:
+    labels = aligned.labels
+    output, golds = aligned._replace(output=aligned.output.detach()).entries()
     probs, golds = labels.task.probabilities(output).detach(), golds.detach()
-    if labels.is_dense or fit.selected_dims:
+    if labels.is_dense or aligned.selected_dims:
         # Picking has made no copies, and the model or the loader may use the memory again.
         probs, golds = probs.clone(), golds.clone()
     index = labels.index if len(labels.found) > 1 or slice_masks else None

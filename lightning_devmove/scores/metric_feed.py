@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..tasks.labels import columns_of
 from ..tasks.task import Task
+from ..tasks.tensors import to_host_array
 from .batch_scores import Entries
 from .metric_states import ColumnMetrics, State, classes_needed, needs_a_positive
 
@@ -48,6 +49,7 @@ class MetricFeed:
         self._task, self._slice_name = task, slice_name
         self._metrics: dict[str, ColumnMetrics] = {}
         self._dtype: torch.dtype | None = None
+        self._device: torch.device | None = None
         self.reset()
 
     @torch.inference_mode()
@@ -78,9 +80,10 @@ class MetricFeed:
         if order is not None:
             index = torch.from_numpy(order).to(probs.device)
             probs, golds = probs.index_select(0, index), golds.index_select(0, index)
-        self._prepare(probs.new_empty(0))
+        if self._device != probs.device:  # they are on the host if only other ranks had labels
+            self._make_metrics(probs)
         is_finite = bool(probs.sum().isfinite())
-        host_golds = np.split(golds.numpy(force=True), np.cumsum(sizes)[:-1])
+        host_golds = np.split(to_host_array(golds), np.cumsum(sizes)[:-1])
         for column, parts in enumerate(zip(probs.split(sizes), golds.split(sizes), host_golds)):
             column_probs, column_golds, seen = parts
             if not is_finite and column_probs.isnan().any():
@@ -109,7 +112,8 @@ class MetricFeed:
                 infinite |= rank.infinite
                 for column, labels in rank.seen.items():
                     seen.setdefault(column, set()).update(labels)
-                    self._prepare(torch.empty(0, dtype=rank.dtype, device="cpu"))
+                if rank.seen and not self._metrics:
+                    self._make_metrics(torch.empty(0, dtype=rank.dtype, device="cpu"))
         values: dict[str, list[Any]] = {}
         for name, template in self._task.metrics.items():
             needed, positive = classes_needed(template), needs_a_positive(template)
@@ -150,10 +154,9 @@ class MetricFeed:
             warnings.simplefilter("ignore")  # what is undefined is reported once
             return self._metrics[name].compute(column, states)
 
-    def _prepare(self, like: Tensor) -> None:
-        if self._dtype is None:
-            self._dtype = like.dtype
-            self._metrics = {name: ColumnMetrics(m, like) for name, m in self._task.metrics.items()}
+    def _make_metrics(self, like: Tensor) -> None:
+        self._dtype, self._device = like.dtype, like.device
+        self._metrics = {name: ColumnMetrics(m, like) for name, m in self._task.metrics.items()}
 
     def _note(self, column: int, golds: np.ndarray) -> None:
         seen = self._seen.setdefault(column, set())
@@ -167,6 +170,8 @@ class MetricFeed:
         for name, metric in self._metrics.items():
             try:
                 metric.update(column, probs, golds)
+            except torch.OutOfMemoryError:
+                raise
             except (ValueError, RuntimeError, IndexError, TypeError) as error:
                 raise self._task.error(
                     f"metric {name!r} must accept probabilities {list(probs.shape)} and labels "

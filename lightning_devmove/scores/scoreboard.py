@@ -32,7 +32,10 @@ class BoardState(NamedTuple):
 
 
 class Scoreboard:
-    """It waits for the device only at the epoch's end, and when pending entries fill their room."""
+    """One epoch's running sums and metrics, for one loader or for all.
+
+    It waits for the device only at the epoch's end, and when pending entries fill their room.
+    """
 
     def __init__(self, tasks: TaskSet, with_metrics: bool = True) -> None:
         self.tasks = tasks

@@ -68,7 +68,7 @@ class Active:
 
     @torch.compiler.disable
     def _count(self, current: CurrentBatch) -> int:
-        counts = current.follow(current.batch, self._number)
+        counts = current.recount_if_changed(current.batch, self._number)
         found = counts.found[counts.tasks.slots(self._number)]
         return int(found.sum() if self._column is None else found[self._column])
 
@@ -92,7 +92,7 @@ class Active:
         return labels.select(tensor, dims, self._column)
 
     def _shown_labels(self, current: CurrentBatch) -> Labels | None:
-        labels = current.follow(current.batch, self._number).of(self._number)
+        labels = current.recount_if_changed(current.batch, self._number).of(self._number)
         if labels is not None and self._column is None:
             current.shown[self._number] = labels.counted_mask
         return labels
@@ -118,7 +118,7 @@ class ActiveTasks(Mapping[str, Active]):
             return Active()
         number, column = current.tasks.find(name)
         if not torch.compiler.is_compiling():  # there, the call of the module has done this
-            current.follow(current.batch, number)
+            current.recount_if_changed(current.batch, number)
         return Active(current, number, column, self._always)
 
     def __iter__(self) -> Iterator[str]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from .task import ElementwiseTask, Pick, checks_a_range, elementwise
+from .task import ElementwiseTask, Pick, built_in
 from .tensors import Constant
 
 
@@ -39,7 +39,7 @@ class BinaryTask(ElementwiseTask):
         if not (values.isfinite() & (values >= 0)).all():
             raise self.error(f"pos_weight must be finite and not negative. Found {pos_weight}.")
 
-    @elementwise
+    @built_in
     def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
         return binary_cross_entropy_with_logits(output, label, reduction="none")
 
@@ -49,7 +49,7 @@ class BinaryTask(ElementwiseTask):
     def predictions(self, probabilities: Tensor) -> Tensor:
         return (probabilities > 0.5).long()
 
-    @checks_a_range
+    @built_in
     def check_labels(self, labels: np.ndarray) -> None:
         low, high = labels.item(labels.argmin()), labels.item(labels.argmax())  # quicker than min
         if low < 0 or high > 1:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..batches.devices import has_many_threads
 from .labels import (
     Labels,
     columns_of,
@@ -21,7 +22,6 @@ from .tensors import to_host_array, widest_float
 
 # From this size on, a label's entries are not listed unless its task needs more than their range.
 LARGE_LABEL = 1 << 16
-_FEWEST_THREADS = 4
 
 # The mask, each column's entries, and the least and greatest label.
 Summary = tuple[Tensor, np.ndarray, np.ndarray]
@@ -67,16 +67,16 @@ def count_task(
         task,
         [number],
         label,
-        is_vector,
-        weights,
-        rows,
-        torch.from_numpy(mask),
-        found,
-        len(index),
-        divisors,
-        [highest],
-        index,
-        columns,
+        counted_mask=torch.from_numpy(mask),
+        found=found,
+        divisors=divisors,
+        highest=[highest],
+        entry_count=len(index),
+        is_vector=is_vector,
+        weights=weights,
+        rows=rows,
+        _host_index=index,
+        _columns=columns,
     )
 
 
@@ -95,8 +95,18 @@ def count_stack(tasks: Sequence[Task], numbers: list[int], labels: list[Tensor])
             raise
     found = np.bincount(index // mask.shape[1], minlength=len(numbers))
     highest = np.fmax.reduce(values * mask, 1, initial=0).tolist()
-    counts = found, len(index), found, highest, index
-    return Labels(first, numbers, label, False, None, None, torch.from_numpy(mask), *counts)
+    counted_mask = torch.from_numpy(mask)
+    return Labels(
+        first,
+        numbers,
+        label,
+        counted_mask,
+        found,
+        divisors=found,
+        highest=highest,
+        entry_count=len(index),
+        _host_index=index,
+    )
 
 
 def by_position(task: Task, label: Tensor, is_vector: bool) -> Tensor:
@@ -113,12 +123,22 @@ def _count_large(
     task: Task, number: int, label: Tensor, rows: np.ndarray | None, width: int
 ) -> Labels:
     """Zero is a valid label wherever the range is check enough, so it stands in for holes."""
-    has_threads = not label.is_cpu or torch.get_num_threads() >= _FEWEST_THREADS
-    summarise = _summarise_in_torch if has_threads else _summarise_in_numpy
+    is_numpy_quicker = label.is_cpu and not has_many_threads()
+    summarise = _summarise_in_numpy if is_numpy_quicker else _summarise_in_torch
     mask, found, extremes = summarise(task, label.detach(), rows, width)
     task.check_labels(extremes)
-    counts = found, int(found.sum()), found, [task._highest(extremes)]
-    return Labels(task, [number], label, False, None, rows, mask, *counts)
+    highest, count = [task._highest(extremes)], int(found.sum())
+    return Labels(
+        task,
+        [number],
+        label,
+        mask,
+        found,
+        divisors=found,
+        highest=highest,
+        entry_count=count,
+        rows=rows,
+    )
 
 
 def _summarise_in_torch(task: Task, label: Tensor, rows: np.ndarray | None, width: int) -> Summary:

@@ -15,6 +15,7 @@ from ..batches.lookup import ABSENT, lookup
 from ..batches.paths import Parts
 from .label_counts import LabelCounts, count_labels
 from .losses import TaskLosses, compute_losses, outputs_by_key, vectors_shown_by
+from .slice_masks import SliceMasks
 from .tensors import to_host_array
 from .unrounded import Rounding, Unrounded
 
@@ -51,7 +52,7 @@ class CurrentBatch:
                     return False
         return True
 
-    def follow(self, batch: Any, only: int | None = None) -> LabelCounts:
+    def recount_if_changed(self, batch: Any, only: int | None = None) -> LabelCounts:
         """Take `batch` in hand. Other labels are counted again, which on a device syncs."""
         if self.is_unchanged(batch, only):
             self.batch = batch
@@ -59,13 +60,13 @@ class CurrentBatch:
             self._recount(batch)
         return self.counts
 
-    def carry_over(self, batch: Any, moved: Any) -> None:
+    def note_move(self, batch: Any, moved: Any) -> None:
         """If `batch` has the counted labels, `moved` has them too, and needs no new count."""
         if self.is_unchanged(batch):
             self._hold(moved, self.counts.moved(moved))
 
     @torch.compiler.disable
-    def offer(self, argument: Any) -> None:
+    def take_up_if_batch(self, argument: Any) -> None:
         """Follow what `forward` is called with, if it is a batch and not only the inputs."""
         if isinstance(argument, (tuple, list)) and (
             not isinstance(self.batch, (tuple, list))
@@ -74,21 +75,21 @@ class CurrentBatch:
         ):
             return
         if any(lookup(argument, task.label) is not ABSENT for task in self.tasks.tasks):
-            self.follow(argument)
+            self.recount_if_changed(argument)
 
     def losses(self, outputs: Any, batch: Any) -> TaskLosses:
         by_key = outputs_by_key(self.tasks, outputs)
-        vectors = vectors_shown_by(by_key, self.follow(batch), self.shown)
+        vectors = vectors_shown_by(by_key, self.recount_if_changed(batch), self.shown)
         self._known_vectors.update(vectors)
         if not self.counts.agrees_with(vectors):
-            self._recount(batch, keeps_slices=True)
-        return compute_losses(self.counts, by_key, dict(self.shown))
+            self._recount(batch, self.counts.slice_masks)
+        return compute_losses(self.counts.restacked(), by_key, dict(self.shown))
 
-    def _recount(self, batch: Any, keeps_slices: bool = False) -> None:
-        rounding, masks = self._rounding, self.counts.slice_masks if keeps_slices else None
+    def _recount(self, batch: Any, masks: SliceMasks | None = None) -> None:
+        rounding = self._rounding
         slicing = nullcontext if rounding is None else partial(Unrounded, rounding, batch)
-        arguments = self._known_vectors, self._padding, slicing, masks
-        self._hold(batch, count_labels(self.tasks, batch, *arguments))
+        counts = count_labels(self.tasks, batch, self._known_vectors, self._padding, slicing, masks)
+        self._hold(batch, counts)
 
     def _hold(self, batch: Any, counts: LabelCounts) -> None:
         self.batch, self.counts = batch, counts

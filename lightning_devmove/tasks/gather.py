@@ -67,11 +67,11 @@ def gather_losses(
     """
     task_set = TaskSet(tasks)
     counts = count_labels(task_set, batch, {})
-    if not counts.groups and not counts.has_label_path:
+    if not counts.has_label_path:
         raise ValueError(f"The batch {task_set.missing_labels(batch)}")
     by_key = outputs_by_key(task_set, outputs)
     vectors = vectors_shown_by(by_key, counts, {})
-    if vectors and not counts.agrees_with(vectors):
+    if not counts.agrees_with(vectors):
         counts = count_labels(task_set, batch, vectors)
     losses = compute_losses(counts, by_key, {})
     loss = weigh(losses, counts.divisors, 1.0, combine)
@@ -125,7 +125,7 @@ class Gathered:
         self.loss = loss
         self._losses, self._batch, self._uid = losses, batch, uid
         self._counts: LabelCounts = losses.counts
-        self._rows: dict[int, tuple[Tensor, Tensor]] = {}
+        self._rows: dict[int, dict[str, Tensor]] = {}
 
     @cached_property
     def losses(self) -> dict[str, Tensor]:
@@ -149,12 +149,12 @@ class Gathered:
     @property
     def probs(self) -> Mapping[str, Tensor]:
         """The active rows' probabilities, or values for regression, detached."""
-        return _OnDemand(self._slots, lambda name: self._active(name, 0))
+        return _OnDemand(self._slots, lambda name: self._on_active_rows(name, "probs"))
 
     @property
     def golds(self) -> Mapping[str, Tensor]:
         """The active rows' labels."""
-        return _OnDemand(self._slots, lambda name: self._active(name, 1))
+        return _OnDemand(self._slots, lambda name: self._on_active_rows(name, "golds"))
 
     def __repr__(self) -> str:
         return f"Gathered(loss={self.loss!r}, tasks={list(self._slots)})"
@@ -164,14 +164,14 @@ class Gathered:
         names = self._counts.tasks.names
         return {names[slot]: slot for slot in np.flatnonzero(self._counts.found).tolist()}
 
-    def _active(self, name: str, which: int) -> Tensor:
+    def _on_active_rows(self, name: str, field: str) -> Tensor:
         number, column = self._counts.tasks.find(name)
         labels = self._counts.of(number)
         assert labels is not None
         if number not in self._rows:
-            output, golds = self._losses.fit(labels).on_active_rows()
-            self._rows[number] = labels.task.probabilities(output), golds
-        values = self._rows[number][which]
+            output, golds = self._losses.align(labels).on_active_rows()
+            self._rows[number] = {"probs": labels.task.probabilities(output), "golds": golds}
+        values = self._rows[number][field]
         if column is None or len(labels.shape) == 1:
             return values
         labels = labels.on(values)

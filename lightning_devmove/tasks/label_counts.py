@@ -19,6 +19,7 @@ from .labels import Labels
 from .slice_masks import SliceMasks, slice_masks
 from .task import Task
 from .task_set import TaskSet
+from .tensors import to_device
 
 FEWEST_STACKED = 3
 
@@ -61,7 +62,7 @@ class LabelCounts:
 
     @property
     def has_label_path(self) -> bool:
-        return any(source is not ABSENT for source in self.sources)
+        return bool(self.groups) or any(source is not ABSENT for source in self.sources)
 
     def of(self, number: int) -> Labels | None:
         """One task's labels by themselves; None if the batch has nothing at its path."""
@@ -72,9 +73,10 @@ class LabelCounts:
 
     def agrees_with(self, vectors: KnownVectors) -> bool:
         """Whether the labels were read as `vectors` says that they are."""
-        return all(
-            self._places[n][0].is_vector == is_vector for (n, _), is_vector in vectors.items()
-        )
+        for (number, _), is_vector in vectors.items():
+            if self._places[number][0].is_vector != is_vector:
+                return False
+        return True
 
     def vector_slots(self) -> np.ndarray:
         is_vector = np.zeros(len(self.tasks), dtype=bool)
@@ -98,16 +100,31 @@ class LabelCounts:
         for group in self.groups:
             task, numbers = group.task, group.numbers
             weights = _arrived(task, task.sample_weight or (), group.weights, batch)
-            if weights is group.weights and all(sources[n] is self.sources[n] for n in numbers):
+            is_in_place = (
+                weights is group.weights and sources[numbers[0]] is self.sources[numbers[0]]
+            )
+            if is_in_place or len(numbers) > 1:  # a stack is left to `restacked`
                 groups.append(group)
-            elif len(numbers) > 1:
-                groups.append(group.with_tensors(stacked([sources[n] for n in numbers]), None))
             else:
                 label, _ = task._label_and_rows(sources[numbers[0]], self.slice_masks)
                 groups.append(
                     group.with_tensors(by_position(task, label, group.is_vector), weights)
                 )
         return replace(self, sources=sources, groups=groups)
+
+    def restacked(self) -> LabelCounts:
+        """The same, with each stack made anew if its labels are on a device.
+
+        A stack is a copy, and there an edit may leave no trace, so it is made only when it is due.
+        """
+        groups = list(self.groups)
+        for place, group in enumerate(groups):
+            labels = [self.sources[number] for number in group.numbers]
+            device = next((label.device for label in labels if not label.is_cpu), None)
+            if len(labels) > 1 and device is not None:
+                labels = [to_device(label, device) for label in labels]
+                groups[place] = group.with_tensors(stacked(labels), None)
+        return self if groups == self.groups else replace(self, groups=groups)
 
     @cached_property
     def _places(self) -> dict[int, tuple[Labels, int]]:
@@ -141,7 +158,9 @@ def count_labels(
     if masks is None:
         masks = slice_masks(tasks, batch, labels, slicing) if tasks.has_slices else {}
     groups, padded, other_divisors = [], [], {}
-    for numbers in _stacks(tasks, labels) if len(labels) >= FEWEST_STACKED and not padding else ():
+    may_stack = len(labels) >= FEWEST_STACKED and not padding
+    stacks = _stacks(tasks, labels) if may_stack else []
+    for numbers in stacks:
         alike = [tasks.tasks[number] for number in numbers]
         groups.append(count_stack(alike, numbers, [labels.pop(number) for number in numbers]))
     for number, source in labels.items():

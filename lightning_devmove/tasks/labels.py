@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .task import Shape, Task, same_bar_trailing_one
+from .task import Shape, Task, same_up_to_trailing_one
 from .tensors import at_least_float32, to_device, to_host_array
 
 Array = TypeVar("Array", np.ndarray, Tensor)
@@ -20,7 +20,7 @@ _FEW_ENTRIES = 4096
 
 @dataclass(eq=False, slots=True)
 class Labels:
-    """The labels of one task, or of a stack of alike tasks. It is not changed once counted.
+    """The labels of one task, or of a stack of alike tasks. Its counts never change.
 
     A *position* holds one label or none, and an *entry* is a position that has one. The counts
     are known on the host. The mask is made from `label`, on its device.
@@ -29,27 +29,27 @@ class Labels:
         task: The task, or the first of the stack.
         numbers: The places of its tasks in their `TaskSet`.
         label: Positions first. A stack's is `[tasks, rows]`; a vector label's vectors come last.
+        counted_mask: The mask as it was when counted, on the device where that was done.
+        found: The number of entries in each column, or in each task of a stack.
+        divisors: What each column's summed loss is divided by.
+        highest: The greatest label of each task, to be held against its output's classes.
+        entry_count: The sum of `found`.
         is_vector: Whether each label is a vector, as a soft label is.
         weights: Sample weights, as the batch holds them.
         rows: The only rows that may have entries; None for all.
-        counted_mask: The mask as it was when counted, on the device where that was done.
-        found: The number of entries in each column, or in each task of a stack.
-        entry_count: The sum of `found`.
-        divisors: What each column's summed loss is divided by.
-        highest: The greatest label of each task, to be held against its output's classes.
     """
 
     task: Task
     numbers: list[int]
     label: Tensor
-    is_vector: bool
-    weights: Tensor | None
-    rows: np.ndarray | None
     counted_mask: Tensor
     found: np.ndarray
-    entry_count: int
     divisors: np.ndarray
     highest: list[float]
+    entry_count: int
+    is_vector: bool = False
+    weights: Tensor | None = None
+    rows: np.ndarray | None = None
     _host_index: np.ndarray | None = None
     _columns: np.ndarray | None = None
     _mask: Tensor | None = None
@@ -109,8 +109,17 @@ class Labels:
     def member(self, place: int, task: Task, label: Tensor) -> Labels:
         """One task of a stack by itself, given its own label."""
         found, mask = self.found[place : place + 1], self.counted_mask[place].view(label.shape)
-        counts = found, int(found[0]), found, self.highest[place : place + 1]
-        return Labels(task, [self.numbers[place]], label, False, None, None, mask, *counts)
+        highest, count = [self.highest[place]], int(found[0])
+        return Labels(
+            task,
+            [self.numbers[place]],
+            label,
+            mask,
+            found,
+            divisors=found,
+            highest=highest,
+            entry_count=count,
+        )
 
     def sum_by_column(self, values: Tensor) -> Tensor:
         """From a value at each position to one for each column."""
@@ -199,7 +208,7 @@ def columns_of(index: np.ndarray, width: int) -> np.ndarray:
 
 def spread_sample_weights(task: Task, weights: Array, shape: Shape) -> Array:
     """Sample weights in a shape that broadcasts against the positions."""
-    if same_bar_trailing_one(tuple(weights.shape), tuple(shape)):
+    if same_up_to_trailing_one(tuple(weights.shape), tuple(shape)):
         return weights.reshape(shape)
     if weights.shape in (shape[:1], (shape[0], 1)):
         return along_rows(weights, len(shape))

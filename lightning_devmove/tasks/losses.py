@@ -17,14 +17,14 @@ from .tensors import at_least_float32, floats_like, index_on, to_host_array, wid
 
 # Below this many values, a device gains more from fewer kernels than from fewer entries.
 SMALL_OUTPUT = 1 << 22
-_MOST_DOTTED = 4096
+_MOST_ENTRIES_FOR_DOT = 4096
 
 Outputs = Mapping[Any, Any]
 # By task number, the mask that `forward` was shown, and by which it may have cut its output.
 ShownMasks = Mapping[int, Tensor]
 
 
-class Fit(NamedTuple):
+class AlignedOutput(NamedTuple):
     """An output, aligned with its labels.
 
     Attributes:
@@ -89,7 +89,9 @@ class TaskLosses(NamedTuple):
             return losses.squeeze(0) * factors.item(slots[0])
         by_loss = floats_like(factors.take(slots), losses)
         # `dot` is one step less for autograd, but `sum` keeps its digits over many entries.
-        return losses.dot(by_loss) if len(slots) <= _MOST_DOTTED else (losses * by_loss).sum()
+        return (
+            losses.dot(by_loss) if len(slots) <= _MOST_ENTRIES_FOR_DOT else (losses * by_loss).sum()
+        )
 
     def sums(self, detached: bool = False) -> Tensor | None:
         """Each slot's summed loss."""
@@ -106,16 +108,14 @@ class TaskLosses(NamedTuple):
         )
         return wide.new_zeros(size).index_add_(0, index, wide).to(losses.dtype)
 
-    def fit(self, labels: Labels) -> Fit:
-        return _checked_fit(labels, self.outputs, self.shown)
+    def align(self, labels: Labels) -> AlignedOutput:
+        return _checked_alignment(labels, self.outputs, self.shown)
 
 
 def outputs_by_key(tasks: TaskSet, outputs: Any) -> Outputs:
     if type(outputs) is dict:
         return outputs
-    if isinstance(outputs, Tensor) and (
-        len(tasks.tasks) == 1 or len({task.output for task in tasks.tasks}) == 1
-    ):
+    if isinstance(outputs, Tensor) and len({task.output for task in tasks.tasks}) == 1:
         return {tasks.tasks[0].output: outputs}
     if isinstance(outputs, Mapping):
         return outputs
@@ -142,7 +142,7 @@ def vectors_shown_by(
             and labels.entry_count
             and isinstance(output := outputs.get(task.output), Tensor)
         ):
-            if _fit(labels, output, shown) is not None:
+            if _align(labels, output, shown) is not None:
                 found[number, label.ndim] = labels.is_vector
             elif labels.is_vector or output.shape == label.shape or number in shown:
                 found[number, label.ndim] = not labels.is_vector
@@ -155,10 +155,11 @@ def compute_losses(counts: LabelCounts, outputs: Outputs, shown: ShownMasks) -> 
         if not labels.entry_count:
             continue
         if len(labels.numbers) == 1:
-            parts.append(_part(counts.tasks, _checked_fit(labels, outputs, shown)))
+            parts.append(_part(counts.tasks, _checked_alignment(labels, outputs, shown)))
         else:
             parts += [
-                _part(counts.tasks, fit) for fit in _stack_fits(counts, labels, outputs, shown)
+                _part(counts.tasks, aligned)
+                for aligned in _align_stack(counts, labels, outputs, shown)
             ]
     if len(parts) > 1:
         losses = torch.cat([part.losses.to(parts[0].losses.device) for part in parts])
@@ -166,16 +167,13 @@ def compute_losses(counts: LabelCounts, outputs: Outputs, shown: ShownMasks) -> 
     return TaskLosses(counts, outputs, shown, parts[0] if parts else None)
 
 
-def _part(tasks: TaskSet, fit: Fit) -> Part:
+def _part(tasks: TaskSet, aligned: AlignedOutput) -> Part:
     """The losses of one task or stack: summed by column, or on the host one for each entry."""
-    labels = fit.labels
-    if len(labels.numbers) > 1:
-        slots = np.array(tasks.slots_of(labels.numbers))
-    else:
-        slots = np.arange(tasks.starts[labels.numbers[0]], tasks.starts[labels.numbers[0] + 1])
-    if _prefers_masking(fit):
-        return Part(labels.sum_by_column(_masked_losses(fit)), slots)
-    losses = _picked_losses(fit)
+    labels = aligned.labels
+    slots = tasks.slots_of(labels.numbers)
+    if _prefers_masking(aligned):
+        return Part(labels.sum_by_column(_masked_losses(aligned)), slots)
+    losses = _picked_losses(aligned)
     if len(slots) == 1:
         return Part(losses.sum(0, keepdim=True), slots)
     if losses.is_cpu:
@@ -183,8 +181,8 @@ def _part(tasks: TaskSet, fit: Fit) -> Part:
     return Part(labels.sum_by_column(labels.scatter(losses)), slots)
 
 
-def _prefers_masking(fit: Fit) -> bool:
-    labels, output, selected_dims = fit
+def _prefers_masking(aligned: AlignedOutput) -> bool:
+    labels, output, selected_dims = aligned
     positions, size = labels.counted_mask.numel(), output.numel()
     if labels.entry_count == positions:
         is_quicker = True
@@ -198,9 +196,9 @@ def _prefers_masking(fit: Fit) -> bool:
     return is_quicker and not selected_dims and labels.task._has_elementwise_loss
 
 
-def _masked_losses(fit: Fit) -> Tensor:
+def _masked_losses(aligned: AlignedOutput) -> Tensor:
     """The loss at every position, and 0 at the holes."""
-    labels, output, _ = fit
+    labels, output, _ = aligned
     mask = None if labels.is_dense else labels.mask
     losses = labels.task._masked_losses(at_least_float32(output), labels.label, mask, labels.spread)
     if (weights := labels.weight_by_position()) is not None:
@@ -208,10 +206,10 @@ def _masked_losses(fit: Fit) -> Tensor:
     return losses
 
 
-def _picked_losses(fit: Fit) -> Tensor:
+def _picked_losses(aligned: AlignedOutput) -> Tensor:
     """The loss at each entry."""
-    labels, task = fit.labels, fit.labels.task
-    output, label = fit.entries()
+    labels, task = aligned.labels, aligned.labels.task
+    output, label = aligned.entries()
     losses = task._losses(output, label, lambda weights: labels.pick(labels.spread(weights)))
     if not isinstance(losses, Tensor) or losses.shape[:1] != (labels.entry_count,):
         found = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
@@ -227,44 +225,44 @@ def _picked_losses(fit: Fit) -> Tensor:
     return losses
 
 
-def _stack_fits(
+def _align_stack(
     counts: LabelCounts, stack: Labels, outputs: Outputs, shown: ShownMasks
-) -> list[Fit]:
-    """One fit for the whole stack, or if its outputs are not alike, one for each active task."""
+) -> list[AlignedOutput]:
+    """The whole stack as one, or if its outputs are not alike, each active task by itself."""
     tasks, found = [counts.tasks.tasks[number] for number in stack.numbers], stack.found.tolist()
     given = [_output(task, outputs) if count else None for task, count in zip(tasks, found)]
     output = stack.task._stack_outputs(given, stack.shape[1], stack.highest)
     if output is not None:
-        return [Fit(stack.on(output), output)]
+        return [AlignedOutput(stack.on(output), output)]
     members = map(counts.of, stack.numbers)
-    return [_checked_fit(one, outputs, shown) for one in members if one and one.entry_count]
+    return [_checked_alignment(one, outputs, shown) for one in members if one and one.entry_count]
 
 
-def _checked_fit(labels: Labels, outputs: Outputs, shown: ShownMasks) -> Fit:
+def _checked_alignment(labels: Labels, outputs: Outputs, shown: ShownMasks) -> AlignedOutput:
     task = labels.task
     output = _output(task, outputs)
-    fit = _fit(labels.on(output), output, shown)
-    if fit is None:
+    aligned = _align(labels.on(output), output, shown)
+    if aligned is None:
         raise task.error(
             f"the output must have {task._expected_output(labels.shape)}. "
             f"Found {list(output.shape)} for a label of shape {list(labels.label.shape)}."
         )
-    task._check_output(fit.output, labels.label if labels.is_vector else labels.highest[0])
-    return fit
+    task._check_output(aligned.output, labels.label if labels.is_vector else labels.highest[0])
+    return aligned
 
 
-def _fit(labels: Labels, output: Tensor, shown: ShownMasks) -> Fit | None:
+def _align(labels: Labels, output: Tensor, shown: ShownMasks) -> AlignedOutput | None:
     if output.ndim == 0:  # what `squeeze()` leaves of a batch of one row
         output = output.reshape(1)
     task, shape = labels.task, labels.counted_mask.shape
     if (aligned := task.align(output, shape)) is not None:
-        return Fit(labels, aligned)
+        return AlignedOutput(labels, aligned)
     if (shown_mask := shown.get(labels.numbers[0])) is None:
         return None
     for dims in range(len(shape), 0, -1):
         aligned = task.align(output, (labels.selected_count(dims), *shape[dims:]))
         if aligned is not None and _select_alike(shown_mask, labels.counted_mask, dims):
-            return Fit(labels, aligned, dims)
+            return AlignedOutput(labels, aligned, dims)
     return None
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from .task import Pick, Shape, Task, checks_a_range, elementwise, same_bar_trailing_one
+from .task import Pick, Shape, Task, built_in, same_up_to_trailing_one
 from .tensors import Constant, index_on, to_host_array
 
 _IGNORED_BY_TORCH = -100
@@ -57,7 +57,7 @@ class MulticlassTask(Task):
                     f"Found {class_weight}."
                 )
 
-    @elementwise
+    @built_in
     def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
         weight = None if self.class_weight is None else self.class_weight.like(output)
         return cross_entropy(
@@ -70,7 +70,7 @@ class MulticlassTask(Task):
     def predictions(self, probabilities: Tensor) -> Tensor:
         return probabilities.argmax(-1)
 
-    @checks_a_range
+    @built_in
     def check_labels(self, labels: np.ndarray) -> None:
         if labels.ndim == 2:
             if (bad := ~((labels >= 0) & (labels <= 1))).any():
@@ -87,6 +87,7 @@ class MulticlassTask(Task):
         if (low := labels.min()) < 0:
             raise self._not_a_label(low, "a class from 0 up")
 
+    @built_in
     def align(self, output: Tensor, shape: Shape | None) -> Tensor | None:
         if output.ndim < 2:
             return None
@@ -94,7 +95,7 @@ class MulticlassTask(Task):
             output = output.movedim(1, -1)
         if shape is None or output.shape[:-1] == shape:
             return output
-        fits = same_bar_trailing_one(output.shape[:-1], shape)
+        fits = same_up_to_trailing_one(output.shape[:-1], shape)
         return output.reshape(*shape, output.shape[-1]) if fits else None
 
     @property
@@ -179,7 +180,8 @@ class MulticlassTask(Task):
         if output.stride(-1) == 1:
             output, label = output.flatten(0, -2), label.flatten(0, len(shape) - 1)
         else:
-            output, label = output.movedim(-1, 1), label.movedim(-1, 1) if is_soft else label
+            output = output.movedim(-1, 1)
+            label = label.movedim(-1, 1) if is_soft else label
         losses = self.default_loss(output, label).view(shape)
         return losses.where(mask, 0) if is_soft and mask is not None else losses
 
@@ -199,10 +201,7 @@ class MulticlassTask(Task):
                 return None
             given.append(output)
             widths.append(shape[1])
-        if (
-            max(widths) * rows > _MOST_STACKED_LOGITS
-            or type(self).align is not MulticlassTask.align
-        ):
+        if max(widths) * rows > _MOST_STACKED_LOGITS:
             return None
         by_class = torch.cat([*given, first.new_full((rows, 1), -torch.inf)], 1).t()
         padded = by_class.index_select(0, _padded_classes(tuple(widths), device))
@@ -222,7 +221,7 @@ def _without_gradient_at_holes(logits: Tensor, mask: Tensor) -> Tensor:
 
     Clearing that in place takes less time and memory than a cleaned copy of the logits.
     """
-    if not logits.requires_grad or (logits.is_cpu and _has_a_softmax(logits.detach())):
+    if not logits.requires_grad or (logits.is_cpu and _softmax_is_finite(logits.detach())):
         return logits
 
     def clear(gradient: Tensor | None) -> None:
@@ -234,7 +233,7 @@ def _without_gradient_at_holes(logits: Tensor, mask: Tensor) -> Tensor:
     return own
 
 
-def _has_a_softmax(logits: Tensor) -> bool:
+def _softmax_is_finite(logits: Tensor) -> bool:
     """Sure to be false if some position has NaN, infinity, or only minus infinity."""
     return logits.sum().item() < math.inf and math.isfinite(logits.select(-1, 0).sum().item())
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from .task import ElementwiseTask, checks_a_range, elementwise
+from .task import ElementwiseTask, built_in
 from .tensors import widest_float
 
 
@@ -23,11 +23,11 @@ class RegressionTask(ElementwiseTask):
     def __init__(self, name: str, *, ignore_index: float | None = None, **kwargs: Any) -> None:
         super().__init__(name, ignore_index=ignore_index, **kwargs)
 
-    @elementwise
+    @built_in
     def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
         return mse_loss(output, label, reduction="none")
 
-    @checks_a_range
+    @built_in
     def check_labels(self, labels: np.ndarray) -> None:
         if labels.dtype.kind == "f" and (infinite := np.isinf(labels)).any():
             raise self._not_a_label(labels[infinite][0], "finite, not infinite")

@@ -21,24 +21,22 @@ RowMarker = Callable[[Any], Any]
 Pick = Callable[[Tensor], Tensor]
 Method = TypeVar("Method")
 
-_ELEMENTWISE: set[Any] = set()
-_CHECKS_A_RANGE: set[Any] = set()
+_BUILT_IN: set[Any] = set()
 
 
-def elementwise(default_loss: Method) -> Method:
-    """Marks a loss in which no entry affects another, so that holes may be masked after it.
+def built_in(method: Method) -> Method:
+    """Marks a method that the engine may take short cuts with, as it may not with an override.
 
-    The mark is on the function: a subclass that overrides it gets the labelled entries alone, and
-    one that overrides anything else keeps the quick paths.
+    A marked `default_loss` treats each entry apart, so holes can be masked after it. A marked
+    `check_labels` accepts zero and needs only the labels' range. A marked `align` goes by shapes
+    alone. The mark is on the function, so a subclass keeps the short cuts of all that it inherits.
     """
-    _ELEMENTWISE.add(default_loss)
-    return default_loss
+    _BUILT_IN.add(method)
+    return method
 
 
-def checks_a_range(check_labels: Method) -> Method:
-    """Marks a check that zero passes, and for which the least and greatest label will do."""
-    _CHECKS_A_RANGE.add(check_labels)
-    return check_labels
+def is_built_in(*methods: Any) -> bool:
+    return _BUILT_IN.issuperset(methods)
 
 
 class Task(RemembersArguments):
@@ -119,10 +117,11 @@ class Task(RemembersArguments):
     def predictions(self, probabilities: Tensor) -> Tensor:
         return probabilities
 
-    @checks_a_range
+    @built_in
     def check_labels(self, labels: np.ndarray) -> None:
         """Raise `self.error(...)` for a bad value. `labels` holds at least one, none missing."""
 
+    @built_in
     def align(self, output: Tensor, shape: Shape | None) -> Tensor | None:
         """`output` with `shape`, that of the labels, leading; None if it does not fit.
 
@@ -181,18 +180,18 @@ class Task(RemembersArguments):
 
     def _is_counted_by_extremes(self, label: Tensor) -> bool:
         """Whether the mask and the range of the labels are all that counting needs."""
-        return self.average_over == "labels" and type(self).check_labels in _CHECKS_A_RANGE
+        return self.average_over == "labels" and is_built_in(type(self).check_labels)
 
     def _stack_key(self, label: Tensor) -> Hashable | None:
         """What tasks must share to be computed as one; None for a task that stays alone."""
         if self.loss or self.columns or self.sample_weight or self.where or self.slices:
             return None
         shape, kind = label.shape, type(self)
-        loss, check = kind.default_loss, kind.check_labels
-        if loss not in _ELEMENTWISE or check not in _CHECKS_A_RANGE or self._has_own_options():
+        methods = kind.default_loss, kind.check_labels, kind.align
+        if not is_built_in(*methods) or self._has_own_options():
             return None
         if len(shape) == 1 or shape[1:] == (1,):
-            return loss, check, kind.align, self.ignore_index, shape, label.dtype, label.device
+            return methods, self.ignore_index, shape, label.dtype, label.device
         return None
 
     def _has_own_options(self) -> bool:
@@ -203,7 +202,7 @@ class Task(RemembersArguments):
 
     @property
     def _has_elementwise_loss(self) -> bool:
-        return self.loss is None and type(self).default_loss in _ELEMENTWISE
+        return self.loss is None and is_built_in(type(self).default_loss)
 
     def _check_output(self, output: Tensor, labels: Tensor | float) -> None:
         """Raise if an aligned output cannot answer vector labels, or a greatest label."""
@@ -247,6 +246,8 @@ class Task(RemembersArguments):
     def _for_metrics(self, probabilities: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
         return probabilities, label
 
+    # Helpers for all of that, and for the constructor.
+
     def _expected_output(self, shape: Shape) -> str:
         return f"a shape that starts with {list(shape)}"
 
@@ -288,7 +289,7 @@ class Task(RemembersArguments):
         return dict(metrics.items())
 
 
-def same_bar_trailing_one(first: Shape, second: Shape) -> bool:
+def same_up_to_trailing_one(first: Shape, second: Shape) -> bool:
     return first == second or first == (*second, 1) or (*first, 1) == second
 
 
@@ -308,13 +309,14 @@ class ElementwiseTask(Task):
                         f"be by column or row. Use the task's own {option} or sample_weight."
                     )
 
+    @built_in
     def align(self, output: Tensor, shape: Shape | None) -> Tensor | None:
         if shape is None:
             is_padded = self.columns is None and output.ndim > 1 and output.shape[-1] == 1
             return output.squeeze(-1) if is_padded else output
         if output.shape == shape:
             return output
-        return output.reshape(shape) if same_bar_trailing_one(output.shape, shape) else None
+        return output.reshape(shape) if same_up_to_trailing_one(output.shape, shape) else None
 
     def _losses(self, output: Tensor, label: Tensor, pick: Pick) -> Tensor:
         label = label if label.dtype is output.dtype else label.to(output.dtype)

@@ -49,9 +49,11 @@ class TaskSet:
     def slots(self, number: int) -> slice:
         return slice(self.starts[number], self.starts[number + 1])
 
-    def slots_of(self, numbers: list[int]) -> slice | list[int]:
+    def slots_of(self, numbers: list[int]) -> np.ndarray:
         """Of one task, or of a stack's tasks, which have one each."""
-        return self.slots(numbers[0]) if len(numbers) == 1 else [self.starts[n] for n in numbers]
+        if len(numbers) == 1:
+            return np.arange(self.starts[numbers[0]], self.starts[numbers[0] + 1])
+        return np.array([self.starts[number] for number in numbers])
 
     def weights(self) -> np.ndarray | float:
         """By slot, or one number for all."""

@@ -31,7 +31,7 @@ def to_host_array(tensor: Tensor) -> np.ndarray:
 
 
 def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
-    """`values` on `device`, without waiting for it."""
+    """`values` on `device`, with no sync. CUDA may hold the host up for a large, pageable one."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
     if tensor.device == device:
         return tensor

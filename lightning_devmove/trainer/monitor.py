@@ -56,7 +56,7 @@ class TransferMonitor(Callback):
         self.totals["batches"] += 1
         run = TaskRun.find(trainer)
         if run is not None and run.scores is not None:
-            self.totals["labels"] += int(run.scores.tallies[1].sum())
+            self.totals["labels"] += run.scores.label_count
         if trainer.loggers and logs.is_logging_step(trainer) and not loops.is_accumulating(trainer):
             logs.add_to_next_log(trainer, self._since_last_log())
 

@@ -80,7 +80,11 @@ class MultiTaskMixin(TransferMixin):
         """Count the labels while they are on the host. After a hook of yours, that follows it."""
         batch = super().on_before_batch_transfer(batch, dataloader_idx)
         pipeline = self._devmove_pipeline
-        return batch if pipeline is None else pipeline.prepare_if_last(batch, dataloader_idx)
+        return (
+            batch
+            if pipeline is None
+            else pipeline.prepare_unless_user_hook_follows(batch, dataloader_idx)
+        )
 
     @default_step
     def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
@@ -104,7 +108,7 @@ class MultiTaskMixin(TransferMixin):
             current = None if self._devmove_run is None else self._devmove_run.current
             # Compiled code cannot check for itself that `active` is up to date.
             if args and current and (args[0] is not current.batch or torch.compiler.is_compiling()):
-                current.offer(args[0])
+                current.take_up_if_batch(args[0])
             return super().__call__(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -114,5 +118,5 @@ class MultiTaskMixin(TransferMixin):
 
     def _devmove_join(self, pipeline: Pipeline) -> None:
         super()._devmove_join(pipeline)
-        pipeline.counter = TaskRun(pipeline)
-        pipeline.patches.set(self, "_devmove_run", pipeline.counter)
+        pipeline.task_run = TaskRun(pipeline)
+        pipeline.patches.set(self, "_devmove_run", pipeline.task_run)

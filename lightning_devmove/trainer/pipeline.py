@@ -45,16 +45,16 @@ class Settings:
     settled_paths: set[Parts] = field(default_factory=set)
 
 
-class LabelCounter(Protocol):
-    """The part that a multi-task module plays on the way, in the order in which it is called."""
+class TaskRunHooks(Protocol):
+    """What the pipeline calls of a multi-task module's `TaskRun`."""
 
     def label_paths(self) -> dict[Parts, str]: ...
     def exact_paths(self) -> tuple[Parts, ...]: ...
     def count(self, prepared: PreparedBatch) -> PreparedBatch: ...
-    def add_up(self, prepared: PreparedBatch) -> None: ...
+    def begin_batch(self, prepared: PreparedBatch) -> None: ...
     def arrive(self, prepared: PreparedBatch, batch: Any) -> None: ...
-    def carry_over(self, batch: Any, moved: Any) -> None: ...
-    def follow(self, batch: Any) -> None: ...
+    def note_move(self, batch: Any, moved: Any) -> None: ...
+    def recount_if_changed(self, batch: Any) -> None: ...
 
 
 class Pipeline:
@@ -67,9 +67,10 @@ class Pipeline:
     """
 
     def __init__(self, trainer: Trainer, patched: PatchedTrainer) -> None:
-        self.trainer, self.module, self.stage = trainer, trainer.lightning_module, trainer.state.fn
+        self.trainer, self.module = trainer, trainer.lightning_module
+        self._entry_point = trainer.state.fn
         self.members: dict[str, Settings] = {}
-        self.counter: LabelCounter | None = None
+        self.task_run: TaskRunHooks | None = None
         self.patches = Patches()
         self.loaders = Loaders(trainer, self.patches)
         self.copies = 0
@@ -82,7 +83,7 @@ class Pipeline:
         self.can_prefetch = self.moves_batches and BEFORE not in self._users_hooks
         hook_owners = owners if BEFORE in self._users_hooks else []
         self.waiting = WaitingBatches(patched.lookahead, self._prepare_ahead, hook_owners)
-        self._is_fetching = self._is_prefetching = False
+        self._batch_is_from_loop = self._is_prefetching = False
         self._index_ahead: int | None = None
         # Batches that were moved ahead, each with the event that ends its copy.
         self._prefetched: WeakKeyDictionary[PreparedBatch, tuple[Any, Any]] = WeakKeyDictionary()
@@ -103,7 +104,11 @@ class Pipeline:
     def join(cls, trainer: Trainer, member: str, settings: Settings) -> Pipeline:
         """From `setup`. A member that is there already is beginning a run within the run."""
         patched, pipeline = PatchedTrainer.find(trainer), cls.find(trainer)
-        if pipeline is None or member in pipeline.members or pipeline.stage != trainer.state.fn:
+        if (
+            pipeline is None
+            or member in pipeline.members
+            or pipeline._entry_point != trainer.state.fn
+        ):
             patched = patched or PatchedTrainer(trainer)
             patched.runs.append(pipeline := cls(trainer, patched))
         pipeline.members[member] = settings
@@ -133,54 +138,57 @@ class Pipeline:
         if isinstance(batch, PreparedBatch):
             return batch
         is_the_loops_call = loops.running_hook(self.module) is None
-        self._is_fetching = is_the_loops_call or self._index_ahead is not None
-        if self.counter and self.trainer.accumulate_grad_batches > 1 and self.trainer.training:
+        self._batch_is_from_loop = is_the_loops_call or self._index_ahead is not None
+        if self.task_run and self.trainer.accumulate_grad_batches > 1 and self.trainer.training:
             self.waiting.hook_watch.before_call()
         return self._patched.convert_without_casting(batch)
 
     def batch_to_device(self, batch: Any, device: torch.device | None, loader: int) -> Any:
         device = self._device if device is None else resolve_device(device)
         if loops.running_hook(self.module) != "batch_to_device":  # the user's call, not a loop's
-            return self._after_hook(self._transfer(batch, device, loader), loader)
+            if self.moves_batches:
+                return self._after_hook(self._call_our_transfer(batch, device, loader), loader)
+            moved = self._call_users_transfer(self._cast(batch), device, loader)
+            return self._after_hook(moved, loader)
         prepared = self._prepared(batch, loader)
         self.paths.look_at(prepared)
-        if self.counter is not None:
-            self.counter.add_up(prepared)
+        if self.task_run is not None:
+            self.task_run.begin_batch(prepared)
         self.waiting.take_turn(prepared)
         if count := self.prefetch_count():
             self._prefetch(prepared, count)
-        moved = self._after_hook(self._bring(prepared, device), loader)
-        if self.counter is not None and (AFTER in self._users_hooks or not self.moves_batches):
-            self.counter.follow(moved)
+        moved = self._after_hook(self._deliver(prepared, device), loader)
+        if self.task_run is not None and (AFTER in self._users_hooks or not self.moves_batches):
+            self.task_run.recount_if_changed(moved)
         return moved
 
     # A mixin's two hooks call these.
 
-    def prepare_if_last(self, batch: Any, loader: int) -> Any:
+    def prepare_unless_user_hook_follows(self, batch: Any, loader: int) -> Any:
         """Prepare a loop's batch, unless a hook of the user's may yet change it."""
-        is_last = self._is_fetching and BEFORE not in self._users_hooks
+        is_last = self._batch_is_from_loop and BEFORE not in self._users_hooks
         return self._prepared(batch, loader) if is_last else batch
 
     def move(self, batch: Any, device: torch.device) -> Any:
-        if self.counter is not None and torch.is_inference_mode_enabled():
+        if self.task_run is not None and torch.is_inference_mode_enabled():
             # Inference tensors have no version counter, by which we notice edits to labels.
             with torch.inference_mode(False), torch.no_grad():
                 return self.move(batch, device)
         moved, copies = send(batch, device, self.policy, self._is_prefetching)
         self.copies += copies
-        if self.counter is not None and not self.moves_batches:
-            self.counter.carry_over(batch, moved)
+        if self.task_run is not None and not self.moves_batches:
+            self.task_run.note_move(batch, moved)
         return moved
 
-    # The stages.
+    # Preparing and moving.
 
     def _prepared(self, batch: Any, loader: int) -> PreparedBatch:
         if isinstance(batch, PreparedBatch):
             return batch
-        index, self._index_ahead, self._is_fetching = self._index_ahead, None, False
+        index, self._index_ahead, self._batch_is_from_loop = self._index_ahead, None, False
         index = self.loaders.next_index(loader) if index is None else index
         prepared = PreparedBatch(batch, index, loader)
-        return prepared if self.counter is None else self.counter.count(prepared)
+        return prepared if self.task_run is None else self.task_run.count(prepared)
 
     def _prepare_ahead(self, batch: Any, index: int, loader: int) -> PreparedBatch:
         """Do for a later batch what the loop has done for the current one."""
@@ -191,30 +199,29 @@ class Pipeline:
         finally:
             self._index_ahead = None
 
-    def _bring(self, prepared: PreparedBatch, device: torch.device) -> Any:
-        """The batch on the device. The counter learns of it as we hand it over, cast or moved."""
+    def _deliver(self, prepared: PreparedBatch, device: torch.device) -> Any:
+        """The batch on the device. The task run learns of it as we hand it over, cast or moved."""
         if self._prefetched and prepared in self._prefetched:
             batch, event = self._prefetched.pop(prepared)
             self._side_stream.wait_for(event)
         elif self.moves_batches:
-            batch = self._our_transfer(prepared.batch, device, prepared.loader)
+            batch = self._call_our_transfer(prepared.batch, device, prepared.loader)
         else:
             batch = self._cast(prepared.batch)
-        if self.counter is not None:
-            self.counter.arrive(prepared, batch)
-        return batch if self.moves_batches else self._users_transfer(batch, device, prepared.loader)
+        if self.task_run is not None:
+            self.task_run.arrive(prepared, batch)
+        return (
+            batch
+            if self.moves_batches
+            else self._call_users_transfer(batch, device, prepared.loader)
+        )
 
-    def _transfer(self, batch: Any, device: torch.device, loader: int) -> Any:
-        if self.moves_batches:
-            return self._our_transfer(batch, device, loader)
-        return self._users_transfer(self._cast(batch), device, loader)
-
-    def _our_transfer(self, batch: Any, device: torch.device, loader: int) -> Any:
+    def _call_our_transfer(self, batch: Any, device: torch.device, loader: int) -> Any:
         if self._has_mixin:
             return self.module.transfer_batch_to_device(batch, device, loader)
         return self.move(batch, device)
 
-    def _users_transfer(self, batch: Any, device: torch.device, loader: int) -> Any:
+    def _call_users_transfer(self, batch: Any, device: torch.device, loader: int) -> Any:
         """The hook gets a cast batch, as it would from Lightning, and does the moving itself."""
         if self._patched.has_users_strategy:
             batch = self._patched.stock_batch_to_device(batch, device, loader)
@@ -242,17 +249,17 @@ class Pipeline:
     def _prefetch(self, current: PreparedBatch, count: int) -> None:
         self._is_prefetching = True
         try:
-            self._move_ahead(current)
+            self._start_copy(current)
             with suppress(ValueError):  # a bad batch raises again when its turn comes
                 for prepared in self.waiting.after(current, count, self.trainer.training):
-                    self._move_ahead(prepared)
+                    self._start_copy(prepared)
         finally:
             self._is_prefetching = False
 
-    def _move_ahead(self, prepared: PreparedBatch) -> None:
+    def _start_copy(self, prepared: PreparedBatch) -> None:
         if prepared not in self._prefetched:
             self._prefetched[prepared] = self._side_stream.run(
-                lambda: self._our_transfer(prepared.batch, self._device, prepared.loader)
+                lambda: self._call_our_transfer(prepared.batch, self._device, prepared.loader)
             )
 
     @cached_property
@@ -272,7 +279,7 @@ class Pipeline:
     @cached_property
     def policy(self) -> Policy:
         policy = self._requested
-        exact = () if self.counter is None else self.counter.exact_paths()
+        exact = () if self.task_run is None else self.task_run.exact_paths()
         keep_dtype = policy.keep_dtype + exact
         return replace(policy, precision=self._patched.precision, keep_dtype=keep_dtype)
 
@@ -280,8 +287,8 @@ class Pipeline:
     def paths(self) -> PathWatch:
         wanted = dict.fromkeys(self._requested.keep_on_host, "in keep_on_host")
         wanted |= dict.fromkeys(self._requested.keep_dtype, "in keep_dtype")
-        if self.counter is not None and not self.trainer.predicting:
-            wanted |= self.counter.label_paths()
+        if self.task_run is not None and not self.trainer.predicting:
+            wanted |= self.task_run.label_paths()
         settings = self.members.get("mixin") or self.members["callback"]
         return PathWatch(self.trainer, wanted, settings.settled_paths)
 

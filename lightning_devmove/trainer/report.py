@@ -38,7 +38,7 @@ _MOST_NAMED = 5
 
 
 class Report:
-    """A key that the user logs too is left to the user."""
+    """Adds up each stage's scores and publishes them, bar the keys that the user logs too."""
 
     def __init__(
         self, trainer: Trainer, tasks: Callable[[], TaskSet], ranks: Ranks, patches: Patches
@@ -78,15 +78,13 @@ class Report:
         values = mean_losses(tasks, sums, divisors)
         is_active = [True, *tasks.sum_by_task(divisors).tolist()]
         keys = self._ours([key for key, active in zip(self._step_keys, is_active) if active])
-        is_logged = logs.is_logging_step(trainer) and bool(trainer.loggers)
-        if is_logged:
-            values = values.cpu()
-            self._count_check.verify()
         by_key = dict(zip(self._step_keys, values.unbind()))
         metrics = _as_copies(keys, [by_key[key] for key in keys])
         logs.callback_metrics(trainer).update(metrics)
-        if is_logged:
-            logs.add_to_next_log(trainer, metrics)
+        if logs.is_logging_step(trainer) and trainer.loggers:
+            on_host = dict(zip(self._step_keys, values.cpu().unbind()))
+            self._count_check.verify()
+            logs.add_to_next_log(trainer, {key: on_host[key] for key in keys})
         if _STEP_LOSS in metrics and trainer.progress_bar_callback is not None:
             self._show_on_bar(metrics[_STEP_LOSS])
 

@@ -74,18 +74,17 @@ class TaskRun:
 
     @staticmethod
     def find(trainer: Trainer) -> TaskRun | None:
-        pipeline = Pipeline.find(trainer)
-        counter = None if pipeline is None else pipeline.counter
-        return counter if isinstance(counter, TaskRun) else None
+        """The innermost run of the Trainer's module, if that has tasks."""
+        return vars(trainer.lightning_module).get("_devmove_run")
 
     @cached_property
     def tasks(self) -> TaskSet:
         """Made at first use, when the module's own `setup` has had its say."""
         tasks = TaskSet(self.module.configure_tasks())
-        assert tasks.by_name  # made now, since torch.compile cannot trace its making
+        tasks.find(tasks.tasks[0].name)  # builds the index now, since torch.compile cannot
         return tasks
 
-    # Called by the pipeline, in this order.
+    # Called by the pipeline.
 
     def label_paths(self) -> dict[Parts, str]:
         return {literal(t.label): f"the label of task {t.name!r}" for t in self.tasks.tasks}
@@ -99,10 +98,10 @@ class TaskRun:
         if self._trainer.predicting or prepared.batch is None:
             return replace(prepared, padding=padding)
         counts = count_labels(self.tasks, prepared.batch, self._known_vectors, padding)
-        return PreparedBatch(prepared.batch, prepared.index, prepared.loader, padding, counts)
+        return replace(prepared, padding=padding, counts=counts)
 
-    def add_up(self, prepared: PreparedBatch) -> None:
-        """At the first batch of an optimizer step, look ahead at the others for their counts."""
+    def begin_batch(self, prepared: PreparedBatch) -> None:
+        """Let go of the last batch. At a step's first, look ahead for the others' counts."""
         self.prepared = self.current = self.scores = self.gathered = self._window = None
         self._divisors = None
         trainer = self._trainer
@@ -132,15 +131,15 @@ class TaskRun:
                 batch, counts, self._known_vectors, prepared.padding, rounding
             )
 
-    def carry_over(self, batch: Any, moved: Any) -> None:
+    def note_move(self, batch: Any, moved: Any) -> None:
         """We have moved `batch` from within a hook of the user's."""
         if self.current is not None:
-            self.current.carry_over(batch, moved)
+            self.current.note_move(batch, moved)
 
-    def follow(self, batch: Any) -> None:
+    def recount_if_changed(self, batch: Any) -> None:
         """A hook of the user's has had the batch, and may have changed its labels."""
         if self.current is not None:
-            self.current.follow(batch)
+            self.current.recount_if_changed(batch)
 
     # Called by the step.
 
@@ -154,7 +153,7 @@ class TaskRun:
             divisors = window.divisors(self.prepared.counts, losses.counts, self.ranks)
             self._divisors, scale = divisors, window.scale
             self._may_have_forgotten_to_gather = False
-        loss = weigh(losses, divisors, scale, self._combine)
+        loss = weigh(losses, divisors, scale, self.combine)
         if loss is None:
             # Not through the outputs: a zero gradient would still make the optimizer step.
             device = self._trainer.strategy.root_device
@@ -171,17 +170,14 @@ class TaskRun:
         return Gathered(loss, losses, batch, self.module.uid)
 
     @cached_property
-    def _combine(self) -> Combine | None:
+    def combine(self) -> Combine | None:
         return self.module.combine_losses if is_users("combine_losses", self.module) else None
 
     def _require_labels(self, losses: TaskLosses, batch: Any) -> None:
         """A batch may lack every label, but a loader's first batch is then reported."""
         assert self.prepared and self.prepared.counts
-        stage, paths, counted = (
-            loops.stage_of(self._trainer),
-            self._pipeline.paths,
-            self.prepared.counts,
-        )
+        stage, paths = loops.stage_of(self._trainer), self._pipeline.paths
+        counted = self.prepared.counts
         if losses.counts.has_label_path:
             self._stages_with_labels.add(stage)
             if losses.counts.divisors is not counted.divisors:  # labels were made on the device

@@ -68,6 +68,7 @@ def test_large_pageable_tensors_are_pinned_first_and_arrive_as_with_to():
 @pytest.mark.usefixtures("many_threads")
 def test_a_pinned_copy_does_not_wait_and_its_source_may_be_refilled(monkeypatch):
     values, busy = torch.zeros(1 << 19), torch.cuda.Event()
+    torch.cuda._sleep(50 * ABOUT_10_MS)
     warm = [move_to_cuda(values) for _ in range(8)]  # allocating may wait for the device
     del warm
     torch.cuda.synchronize()
@@ -75,7 +76,7 @@ def test_a_pinned_copy_does_not_wait_and_its_source_may_be_refilled(monkeypatch)
     busy.record()
     moved = [move_to_cuda(values.fill_(number)) for number in range(8)]
     assert not busy.query()
-    monkeypatch.setattr(pinning, "MOST_CHUNKS_UNDER_WAY", 2)
+    monkeypatch.setattr(pinning, "MOST_BYTES_UNDER_WAY", values.nbytes)
     moved.append(move_to_cuda(values.fill_(8)))
     assert busy.query() and all((tensor == n).all() for n, tensor in enumerate(moved))
 
@@ -216,7 +217,7 @@ def numbered_in_a_worker(number):
 
 @pytest.mark.parametrize("slow", ["copy", "compute"])
 @pytest.mark.parametrize("pin_memory", [False, True])
-def test_by_default_batches_from_workers_are_prefetched_with_no_race(slow, pin_memory, monkeypatch):
+def test_the_default_prefetch_for_loaders_with_workers_has_no_race(slow, pin_memory, monkeypatch):
     monkeypatch.setattr(pipeline, "PREFETCH_WITH_WORKERS", 1)
     run, staged = SideStream.run, []
 

@@ -125,6 +125,18 @@ def test_a_fit_goes_on_exactly_after_a_run_within_it(how, with_callbacks):
     assert trainer.callbacks == before and "batch_to_device" not in vars(trainer.strategy)
 
 
+def test_a_checkpoint_still_finds_the_validation_loss_after_a_test():
+    nested, model = TestsInTheFit("same trainer"), Net()
+    nested.on_validation_epoch_end, nested.on_train_epoch_end = (
+        nested.on_train_epoch_end,
+        lambda *_: None,
+    )
+    checkpoint = ModelCheckpoint(monitor="val/loss")
+    trainer = make_trainer(callbacks=[nested, checkpoint], enable_checkpointing=True)
+    trainer.fit(model, loader(ROWS, 4), loader(ROWS, 4))
+    assert checkpoint.best_model_score.item() == pytest.approx(nested.results[0]["test/loss"])
+
+
 def test_so_does_a_fit_with_master_weights_and_labels_stay_exact():
     def fit(*callbacks):
         rows, model, guard = (
@@ -301,6 +313,7 @@ def test_a_key_that_the_user_logs_is_the_users_alone():
     trainer, log = fit_and_read_the_log(model, Reader())
     assert seen == [-1, -1] and trainer.progress_bar_metrics.get("val/loss") is None
     assert [log[key].dropna().tolist() for key in ("train/loss", "val/loss")] == [[-1] * 3, [-1]]
+    assert log["train/loss_epoch"].count() == 1 and log["train/loss_epoch"].max() > 0
     assert model.task_scores["val"].figures["loss"] > 0 and log["val/tox/loss"].max() > 0
 
 

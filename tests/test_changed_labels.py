@@ -155,7 +155,10 @@ def test_the_output_says_what_float_labels_are_under_accumulation(kind, selects)
 @pytest.mark.parametrize("junk", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("classes", [slice(None), slice(1, 2)], ids=["all classes", "one class"])
 @pytest.mark.parametrize("soft", [False, True])
-def test_junk_logits_at_a_hole_reach_no_gradient(junk, classes, soft):
+@pytest.mark.parametrize("detects_anomalies", [False, True])
+def test_junk_logits_at_a_hole_reach_no_gradient(junk, classes, soft, detects_anomalies, request):
+    torch.set_anomaly_enabled(detects_anomalies)
+    request.addfinalizer(lambda: torch.set_anomaly_enabled(False))
     clean, label = torch.randn(4, 3, requires_grad=True), torch.tensor([0, 1, 2, -100])
     extra = torch.zeros(4, 3)
     extra[3, classes] = junk
@@ -199,3 +202,14 @@ def test_tasks_that_align_each_in_their_own_way_are_not_computed_as_one():
     outputs, batch = dict.fromkeys("012", output), dict.fromkeys("012", torch.zeros(4))
     losses = gather_losses([Choosing(name) for name in "012"], outputs, batch).losses
     assert losses == {"0": 0, "1": 1, "2": 4}
+
+
+def test_active_follows_a_batch_that_is_passed_by_keyword():
+    class ByKeyword(Small):
+        def validation_step(self, batch):
+            half = {key: values[:2] for key, values in batch.items()}
+            return self.gather_losses(self(batch=half), half).loss
+
+    model = ByKeyword([RegressionTask("y")], lambda m, b: m.active["y"].select(b["x"]))
+    batch = {"x": torch.zeros(4), "y": torch.tensor([torch.nan, 3, 1, 1])}
+    assert make_trainer().validate(model, as_loader(batch))[0]["val/loss"] == 9

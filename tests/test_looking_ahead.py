@@ -1,5 +1,7 @@
 """Batches that are fetched before their turn reach it as if they had not been."""
 
+import collections
+import copy
 import dataclasses
 import types
 
@@ -82,18 +84,27 @@ KEEPING = {
     "buffer": (lambda m, v: setattr(m, "buffer", torch.tensor(v)), lambda m: m.buffer.item()),
     "dict": (lambda m, v: m.table.update(kept=v), lambda m: m.table["kept"]),
     "namespace": (lambda m, v: setattr(m.space, "kept", v), lambda m: m.space.kept),
+    "helper": (lambda m, v: setattr(m.box, "x", v), lambda m: m.box.x),
+    "nested dict": (
+        lambda m, v: m.table["inner"].update(kept=v),
+        lambda m: m.table["inner"]["kept"],
+    ),
+    "list in a dict": (lambda m, v: m.table["log"].append(v), lambda m: m.table["log"][-1]),
+    "deque": (lambda m, v: m.table["queue"].append(v), lambda m: m.table["queue"][-1]),
     "history": (lambda m, v: m.items.append(v), lambda m: m.items[-1]),
     "queue": (lambda m, v: m.items.append(v), lambda m: m.items.pop(0)),
     "counter": (lambda m, v: setattr(m, "number", m.number + 4), lambda m: m.number),
 }
 NOT_REPLAYABLE = {
-    "the tensor 'buffer' in place": (lambda m, v: m.buffer.fill_(v), lambda m: m.buffer.item()),
+    "the array 'array' in place": (lambda m, v: m.array.fill(v), lambda m: m.array[0]),
+    "the array 'buffer' in": (lambda m, v: m.buffer.data.fill_(v), lambda m: m.buffer.item()),
+    "the array 'buffer' in place": (lambda m, v: m.buffer.fill_(v), lambda m: m.buffer.item()),
     "the list 'pair'": (lambda m, v: m.pair.__setitem__(0, v), lambda m: m.pair[0]),
-    "both assign 'flag'": (
+    "other code has assigned 'flag'": (
         lambda m, v: setattr(m, "flag", True),
         lambda m: setattr(m, "flag", False),
     ),
-    "both assign 'number'": (
+    "other code has assigned 'number'": (
         lambda m, v: setattr(m, "number", m.number + 2),
         lambda m: setattr(m, "number", m.number + 2),
     ),
@@ -105,7 +116,8 @@ class Keeper(Net):
         super().__init__()
         self.keep, self.read, self.seen = keep, read, []
         self.table, self.space, self.items, self.pair = {}, types.SimpleNamespace(), [], [0, 0]
-        self.number = 996
+        self.number, self.box, self.array = 996, Box(0), np.zeros(2)
+        self.table |= {"inner": {}, "log": [], "queue": collections.deque()}
         self.register_buffer("buffer", torch.tensor(0))
 
     def on_before_batch_transfer(self, batch, dataloader_idx):
@@ -123,6 +135,43 @@ def test_each_step_sees_what_the_hook_kept_for_its_own_batch(place):
     make_trainer(accumulate_grad_batches=4).fit(model, loader(ROWS, 4))
     assert model.seen == list(range(1000, 1024, 4))
     assert_same_weights(weights_of(model), train_plainly(chunks(ROWS, 16))[0])
+
+
+def test_validation_within_a_step_neither_shows_its_values_nor_loses_its_counts():
+    class Counting(Net):
+        rows = 0
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            self.size = len(batch["x"])
+            self.rows += self.size
+            return batch
+
+        def forward(self, batch):
+            assert self.size == len(batch["x"])
+            return super().forward(batch)
+
+    model, options = Counting(), {"accumulate_grad_batches": 4, "val_check_interval": 5}
+    make_trainer(**options, max_epochs=2).fit(model, loader(ROWS, 4), loader(ROWS[:14], 7))
+    assert model.rows == 2 * (24 + 14)
+    assert_same_weights(weights_of(model), train_plainly(chunks(ROWS, 16) * 2)[0])
+
+
+@pytest.mark.parametrize("refilled", ["hot", "names"])
+@pytest.mark.parametrize("start", [0, 2])
+def test_a_sparse_buffer_or_a_list_of_ids_that_is_refilled_is_named(refilled, start):
+    hot, names = torch.zeros(32, 30_000), []
+
+    def collate(rows):
+        number = rows[0]["id"].item() - 1000
+        hot.zero_()[3, number] = 1
+        names[:] = [f"row {number}"]
+        kept = {"hot": hot, "names": names}[refilled]
+        return default_collate(rows) | {
+            refilled: kept if number >= 4 * start else copy.deepcopy(kept)
+        }
+
+    with pytest.raises(RuntimeError, match=f"'{refilled}' was overwritten"):
+        make_trainer(accumulate_grad_batches=2).fit(Net(), loader(ROWS, 4, collate_fn=collate))
 
 
 def test_the_same_for_a_datamodules_hook():

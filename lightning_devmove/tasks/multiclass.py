@@ -223,6 +223,8 @@ def _without_gradient_at_holes(logits: Tensor, mask: Tensor) -> Tensor:
     """
     if not logits.requires_grad or (logits.is_cpu and _softmax_is_finite(logits.detach())):
         return logits
+    if torch.is_anomaly_enabled():  # which would object to the NaN before it is cleared
+        return logits.where(mask.unsqueeze(-1), 0)
 
     def clear(gradient: Tensor | None) -> None:
         if gradient is not None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..batches.devices import kind_of
 
-_HALVES = frozenset({torch.bfloat16, torch.float16})
+_NARROW_FLOATS = frozenset({torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2})
 _WIDE_ENOUGH = frozenset({torch.float32, torch.float64})
 
 
@@ -25,7 +25,7 @@ def at_least_float32(tensor: Tensor) -> Tensor:
 
 def to_host_array(tensor: Tensor) -> np.ndarray:
     """A tensor on a device costs a sync here."""
-    if tensor.dtype in _HALVES:
+    if tensor.dtype in _NARROW_FLOATS:
         tensor = tensor.float()
     return tensor.numpy(force=True)
 

@@ -1,140 +1,181 @@
-"""What a hook keeps on `self` for its step, when it runs ahead of that step."""
+"""What a hook keeps on `self` for its step, when it runs ahead of that step.
+
+Each call of the hook finds what the call before it left, and each step what its own call left.
+"""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from operator import is_not
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from .. import _private
+from .overwrites import checksum_of, is_dense
 
 _UNSET: Any = object()
 # A larger dict or list is data, and too slow to compare for every batch.
 _MOST_WATCHED_ITEMS = 1000
 
-
-class Assignment(NamedTuple):
-    table: dict[Any, Any]
-    key: Any
-    before: Any
-    after: Any
-
-    def undo(self) -> None:
-        _assign(self.table, self.key, self.before)
-
-    def redo(self) -> None:
-        found = self.table.get(self.key, _UNSET)
-        # A step may clear what it has used. Any other value, the hook might have wanted to read.
-        is_cleared = (found is None or found is _UNSET) and self.after is not self.before
-        if found is not self.before and not is_cleared:
-            raise _cannot_replay(f"it and the step both assign {self.key!r}")
-        _assign(self.table, self.key, self.after)
+# An attribute or an item: the id of the dict that holds it, and its key.
+Place = tuple[int, Any]
 
 
-class Appending(NamedTuple):
-    target: list[Any]
-    items: list[Any]
+class Kept(NamedTuple):
+    """What one call of the hook left.
 
-    def undo(self) -> None:
-        del self.target[-len(self.items) :]
+    Attributes:
+        values: At every place that the hook is known to assign.
+        assigned: The places that this call gave another value.
+        appended: Lists, each with what this call added to it.
+    """
 
-    def redo(self) -> None:
-        self.target.extend(self.items)
-
-
-Effect = Assignment | Appending
+    values: dict[Place, Any]
+    assigned: set[Place]
+    appended: list[tuple[Any, list[Any]]]
 
 
 class HookWatch:
-    """Tells what each call of a hook did to the attributes of its `owners`."""
+    """Follows what a hook does to the attributes of its `owners`."""
 
     def __init__(self, owners: Sequence[Any]) -> None:
         self._owners = owners
-        self._before: _Attributes | None = None
-        self._assigned: dict[tuple[int, Any], dict[Any, Any]] = {}
+        self._before: _Snapshot | None = None
+        self._tables: dict[Place, dict[Any, Any]] = {}
+        # By place: the value before the hook first assigned it, after its latest call, and now.
+        self._original: dict[Place, Any] = {}
+        self._latest: dict[Place, Any] = {}
+        self._shown: dict[Place, Any] = {}
 
     def before_call(self) -> None:
-        self._before = _Attributes(self._owners) if self._owners else None
+        if self._owners:
+            self.show_latest()
+            self._before = _Snapshot(self._owners)
 
-    def after_call(self) -> list[Effect]:
+    def after_call(self, is_ahead: bool) -> Kept | None:
         before, self._before = self._before, None
-        effects = [] if before is None else before.effects_since()
-        changed = {(id(e.table), e.key): e.table for e in effects if isinstance(e, Assignment)}
-        # Assigning the value that is there leaves no trace, but matters if a step then changes it.
-        for (table_id, key), table in self._assigned.items():
-            if (table_id, key) not in changed:
-                value = table.get(key, _UNSET)
-                effects.append(Assignment(table, key, value, value))
-        if len(self._assigned) < _MOST_WATCHED_ITEMS:
-            self._assigned |= changed
-        return effects
+        if before is None:
+            return None
+        if is_ahead:
+            before.refuse_changes_in_place()
+        assigned = set()
+        for table, key, old in before.assignments():
+            assigned.add(place := (id(table), key))
+            # Only a cache gets new keys without end, and its entries may as well stay.
+            if len(self._tables) < _MOST_WATCHED_ITEMS:
+                self._tables[place] = table
+                self._original.setdefault(place, old)
+        self._latest = self._shown = {place: self._read(place) for place in self._tables}
+        return Kept(self._latest, assigned, before.appended() if is_ahead else [])
+
+    def take_back(self, calls: Sequence[Kept]) -> None:
+        """Hide what calls that ran ahead have appended, until `show` is given each."""
+        for kept in reversed(calls):
+            for target, items in kept.appended:
+                for _ in items:
+                    target.pop()
+
+    def show(self, kept: Kept) -> None:
+        """Put back what one call left, for its step."""
+        values = self._original | kept.values
+        for place, value in values.items():
+            found = self._read(place)
+            # A step may clear what it has used. Any other value, the hook might have read.
+            is_cleared = (found is None or found is _UNSET) and place in kept.assigned
+            if found is not self._shown[place] and not is_cleared:
+                raise _cannot_put_back(f"other code has assigned {place[1]!r} in the meantime")
+            self._write(place, value)
+        self._shown = values
+        for target, items in kept.appended:
+            target.extend(items)
+
+    def show_latest(self) -> None:
+        for place, value in self._latest.items():
+            if self._read(place) is self._shown[place]:  # and not what other code has put there
+                self._write(place, value)
+        self._shown = self._latest
+
+    def _read(self, place: Place) -> Any:
+        return self._tables[place].get(place[1], _UNSET)
+
+    def _write(self, place: Place, value: Any) -> None:
+        if value is _UNSET:
+            self._tables[place].pop(place[1], None)
+        else:
+            self._tables[place][place[1]] = value
 
 
-class _Attributes:
-    """The attributes of some objects at one moment, with those of their submodules, and the
-    contents of the dicts, lists and namespaces among them."""
+class _Snapshot:
+    """The attributes of some objects at one moment, and the contents of those attributes."""
 
     def __init__(self, owners: Sequence[Any]) -> None:
-        tables = {id(table): table for owner in owners for table in _tables_of(owner)}
-        self._tables = [(table, dict(table)) for table in tables.values()]
-        own = [item for owner in owners for table in _own_tables(owner) for item in table.items()]
+        near = [table for owner in owners for table in _tables_in(owner)]
+        modules = [m for owner in owners if isinstance(owner, nn.Module) for m in owner.modules()]
+        far = [table for m in modules for table in (vars(m), _private.tensor_tables(m)[1])]
+        self._tables = {id(table): (table, dict(table)) for table in near + far}
+        items = {id(value): (key, value) for table in near for key, value in table.items()}.values()
         self._lists = [
-            (key, v, len(v), v[-_MOST_WATCHED_ITEMS:]) for key, v in own if type(v) is list
+            (key, value, len(value), _tail(value, len(value)))
+            for key, value in items
+            if type(value) in (list, deque)
         ]
-        self._tensors = [
-            (key, value, _private.version_of(value))
-            for key, value in own
-            if isinstance(value, Tensor) and not value.is_inference()
+        self._arrays = [
+            (key, value, _contents(value))
+            for key, value in items
+            if isinstance(value, np.ndarray) or is_dense(value)
         ]
 
-    def effects_since(self) -> list[Effect]:
-        for key, tensor, version in self._tensors:
-            if _private.version_of(tensor) != version:
-                raise _cannot_replay(f"it changes the tensor {key!r} in place")
-        effects: list[Effect] = []
-        for table, old in self._tables:
+    def assignments(self) -> Iterator[tuple[dict[Any, Any], Any, Any]]:
+        """Each table and key that now has another value, with the old one."""
+        for table, old in self._tables.values():
             if len(table) != len(old) or any(map(is_not, table.values(), old.values())):
-                changes = ((k, old.get(k, _UNSET), table.get(k, _UNSET)) for k in {**old, **table})
-                effects += [Assignment(table, k, a, b) for k, a, b in changes if a is not b]
-        for key, items, length, last in self._lists:
-            if len(items) < length or any(map(is_not, items[length - len(last) : length], last)):
-                raise _cannot_replay(f"it changes the list {key!r} other than by appending")
-            if len(items) > length:
-                effects.append(Appending(items, items[length:]))
-        return effects
+                for key in {**old, **table}:
+                    if old.get(key, _UNSET) is not table.get(key, _UNSET):
+                        yield table, key, old.get(key, _UNSET)
+
+    def appended(self) -> list[tuple[Any, list[Any]]]:
+        return [
+            (target, [target[index] for index in range(length, len(target))])
+            for _, target, length, _ in self._lists
+            if len(target) > length
+        ]
+
+    def refuse_changes_in_place(self) -> None:
+        for key, array, contents in self._arrays:
+            if _contents(array) != contents:
+                raise _cannot_put_back(f"it changes the array {key!r} in place")
+        for key, target, length, tail in self._lists:
+            if len(target) < length or any(map(is_not, _tail(target, length), tail)):
+                raise _cannot_put_back(f"it changes the list {key!r} other than by appending")
 
 
-def _tables_of(owner: Any) -> Iterator[dict[Any, Any]]:
-    for part in owner.modules() if isinstance(owner, nn.Module) else [owner]:
-        yield from _own_tables(part)
-    for value in vars(owner).values():
-        is_record = isinstance(value, SimpleNamespace) or hasattr(
-            type(value), "__dataclass_fields__"
-        )
-        table = getattr(value, "__dict__", None) if is_record else value
-        if isinstance(table, dict) and len(table) <= _MOST_WATCHED_ITEMS:
-            yield table
+def _tables_in(value: Any, depth: int = 2) -> Iterator[dict[Any, Any]]:
+    """The dict of an object's attributes, or a dict itself, and those of what that holds."""
+    table = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+    if not isinstance(table, dict) or len(table) > _MOST_WATCHED_ITEMS:
+        return
+    yield table
+    for key, child in table.items() if depth else ():
+        is_lightnings_or_ours = str(key).lstrip("_").startswith(("trainer", "fabric", "devmove"))
+        if not is_lightnings_or_ours and not isinstance(child, (nn.Module, Tensor)):
+            yield from _tables_in(child, depth - 1)
 
 
-def _own_tables(owner: Any) -> list[dict[Any, Any]]:
-    return (
-        [vars(owner), _private.tensor_tables(owner)[1]]
-        if isinstance(owner, nn.Module)
-        else [vars(owner)]
-    )
+def _contents(array: Tensor | np.ndarray) -> Any:
+    has_version = isinstance(array, Tensor) and not array.is_inference()
+    version = _private.version_of(array) if has_version else None  # type: ignore[arg-type]
+    return version, checksum_of(array, is_whole=False)
 
 
-def _assign(table: dict[Any, Any], key: Any, value: Any) -> None:
-    if value is _UNSET:
-        table.pop(key, None)
-    else:
-        table[key] = value
+def _tail(items: Any, length: int) -> list[Any]:
+    start = max(0, length - _MOST_WATCHED_ITEMS)
+    return items[start:length] if type(items) is list else list(items)[start:length]
 
 
-def _cannot_replay(cause: str) -> RuntimeError:
+def _cannot_put_back(cause: str) -> RuntimeError:
     return RuntimeError(
         "With accumulate_grad_batches > 1, on_before_batch_transfer runs for all of a step's "
         "batches before the first is trained on, and what it keeps on `self` is put back for each "

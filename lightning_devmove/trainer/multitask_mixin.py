@@ -106,9 +106,10 @@ class MultiTaskMixin(TransferMixin):
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
             current = None if self._devmove_run is None else self._devmove_run.current
+            given = args[0] if args else kwargs.get("batch", next(iter(kwargs.values()), None))
             # Compiled code cannot check for itself that `active` is up to date.
-            if args and current and (args[0] is not current.batch or torch.compiler.is_compiling()):
-                current.take_up_if_batch(args[0])
+            if current and (given is not current.batch or torch.compiler.is_compiling()):
+                current.take_up_if_batch(given)
             return super().__call__(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

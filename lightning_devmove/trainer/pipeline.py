@@ -24,6 +24,7 @@ from .adapter import loops
 from .adapter.batch_hooks import AFTER, BEFORE, HOOKS, TRANSFER
 from .adapter.namespaces import is_users
 from .adapter.patched_trainer import PatchedTrainer
+from .hook_effects import HookWatch
 from .loaders import Loaders
 from .path_watch import PathWatch
 from .prepared_batch import PreparedBatch
@@ -81,8 +82,9 @@ class Pipeline:
         self._users_hooks = {name for name in HOOKS if any(is_users(name, o) for o in owners)}
         self.moves_batches = TRANSFER not in self._users_hooks and not patched.has_users_strategy
         self.can_prefetch = self.moves_batches and BEFORE not in self._users_hooks
-        hook_owners = owners if BEFORE in self._users_hooks else []
-        self.waiting = WaitingBatches(patched.lookahead, self._prepare_ahead, hook_owners)
+        self._hook_watch = HookWatch(owners if BEFORE in self._users_hooks else [])
+        self.patches.on_undo(self._hook_watch.show_latest)
+        self.waiting = WaitingBatches(patched.lookahead, self._prepare_ahead, self._hook_watch)
         self._batch_is_from_loop = self._is_prefetching = False
         self._index_ahead: int | None = None
         # Batches that were moved ahead, each with the event that ends its copy.
@@ -110,7 +112,7 @@ class Pipeline:
             or pipeline._entry_point != trainer.state.fn
         ):
             patched = patched or PatchedTrainer(trainer)
-            patched.runs.append(pipeline := cls(trainer, patched))
+            patched.begin_run(pipeline := cls(trainer, patched))
         pipeline.members[member] = settings
         return pipeline
 
@@ -139,8 +141,12 @@ class Pipeline:
             return batch
         is_the_loops_call = loops.running_hook(self.module) is None
         self._batch_is_from_loop = is_the_loops_call or self._index_ahead is not None
-        if self.task_run and self.trainer.accumulate_grad_batches > 1 and self.trainer.training:
-            self.waiting.hook_watch.before_call()
+        if (
+            self.task_run
+            and self.trainer.accumulate_grad_batches > 1
+            and self._entry_point == "fit"
+        ):
+            self._hook_watch.before_call()  # in validation too, which may fall within a step
         return self._patched.convert_without_casting(batch)
 
     def batch_to_device(self, batch: Any, device: torch.device | None, loader: int) -> Any:
@@ -185,9 +191,11 @@ class Pipeline:
     def _prepared(self, batch: Any, loader: int) -> PreparedBatch:
         if isinstance(batch, PreparedBatch):
             return batch
-        index, self._index_ahead, self._batch_is_from_loop = self._index_ahead, None, False
+        index, self._index_ahead = self._index_ahead, None
+        self._batch_is_from_loop = False
+        kept = self._hook_watch.after_call(is_ahead=index is not None)
         index = self.loaders.next_index(loader) if index is None else index
-        prepared = PreparedBatch(batch, index, loader)
+        prepared = PreparedBatch(batch, index, loader, kept)
         return prepared if self.task_run is None else self.task_run.count(prepared)
 
     def _prepare_ahead(self, batch: Any, index: int, loader: int) -> PreparedBatch:

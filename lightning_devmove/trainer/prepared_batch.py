@@ -8,6 +8,7 @@ from typing import Any
 from ..batches.paths import Parts
 from ..tasks.label_counts import LabelCounts
 from .adapter.batch_hooks import AlreadyHooked
+from .hook_effects import Kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +18,7 @@ class PreparedBatch(AlreadyHooked):
     Attributes:
         index: Its place among its loader's batches.
         loader: Its loader's number.
+        kept: Under accumulation, what that hook kept on `self` for it.
         padding: The paths of the parts that only keep this rank in step with the others.
         counts: Its labels' counts, if the module has tasks and is not predicting.
     """
@@ -24,5 +26,6 @@ class PreparedBatch(AlreadyHooked):
     batch: Any
     index: int
     loader: int
+    kept: Kept | None = None
     padding: tuple[Parts, ...] = ()
     counts: LabelCounts | None = None

@@ -154,15 +154,15 @@ class Report:
         # A key without a value must not keep an earlier epoch's, which a checkpoint would use.
         figures |= dict.fromkeys(self._published_keys.get(stage, set()) - figures.keys(), math.nan)
         self._published_keys[stage] = set(figures)
-        keys = self._ours(figures)
         dtype = torch.float64 if scores[stage].is_double else torch.float32
-        values = torch.tensor([figures[key] for key in keys], dtype=dtype, device="cpu")
-        metrics = _as_copies(keys, list(values.unbind()))
+        values = torch.tensor(list(figures.values()), dtype=dtype, device="cpu")
+        tensors = _as_copies(list(figures), list(values.unbind()))
+        metrics = {key: tensors[key] for key in self._ours(figures)}
         logs.callback_metrics(trainer).update(metrics)
         if stage == "train":
             # In loggers, the plain keys are the series of single steps.
-            renamed = {f"{k}_epoch" if k.endswith("/loss") else k: v for k, v in metrics.items()}
-            logs.add_to_next_log(trainer, renamed)
+            renamed = {f"{k}_epoch" if k.endswith("/loss") else k: v for k, v in tensors.items()}
+            logs.add_to_next_log(trainer, {key: renamed[key] for key in self._ours(renamed)})
         else:
             logs.add_evaluation_results(trainer, metrics)
             shown = (f"{stage}/{key}" for key in scores[stage].headline_keys)

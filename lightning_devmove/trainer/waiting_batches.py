@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from .adapter.lookahead import LookAhead
-from .hook_effects import Effect, HookWatch
-from .overwrites import Fingerprint, fingerprint, require_unchanged
+from .hook_effects import HookWatch
+from .overwrites import Fingerprint, OverwriteWatch, require_unchanged
 from .prepared_batch import PreparedBatch
 
 
@@ -19,10 +19,9 @@ class WaitingBatches:
     Args:
         lookahead: Gives the running loop's look-ahead.
         prepare: From a loader's batch, its index and its loader's number to a `PreparedBatch`.
-        hook_owners: The objects on which the user's hook may keep values, if there is such a hook.
+        hook_watch: Follows the user's `on_before_batch_transfer`, if there is one.
 
     Attributes:
-        hook_watch: To be told before each call of the user's hook, under accumulation.
         fetch_seconds: The time spent so far in waiting for the loaders.
     """
 
@@ -30,13 +29,12 @@ class WaitingBatches:
         self,
         lookahead: Callable[[], LookAhead],
         prepare: Callable[[Any, int, int], PreparedBatch],
-        hook_owners: Sequence[Any],
+        hook_watch: HookWatch,
     ) -> None:
         self._lookahead, self._prepare = lookahead, prepare
-        self.hook_watch = HookWatch(hook_owners)
+        self._hook_watch, self._overwrites = hook_watch, OverwriteWatch()
         self.fetch_seconds = 0.0
         self._fingerprints: WeakKeyDictionary[PreparedBatch, Fingerprint] = WeakKeyDictionary()
-        self._effects: WeakKeyDictionary[PreparedBatch, list[Effect]] = WeakKeyDictionary()
 
     def after(
         self, current: PreparedBatch, count: int, is_training: bool
@@ -58,20 +56,17 @@ class WaitingBatches:
 
     def rest_of_step(self, current: PreparedBatch, count: int) -> list[PreparedBatch]:
         """The next training batches, guarded against what happens while they wait."""
+        fingerprint, later = self._overwrites.fingerprint, []
         self._fingerprints[current] = fingerprint(current.batch)
-        later: list[PreparedBatch] = []
-        self.hook_watch.after_call()  # the current batch's effects are in place as they are
         for prepared in self.after(current, count, is_training=True):
             self._fingerprints[prepared] = fingerprint(prepared.batch)
-            self._effects[prepared] = self.hook_watch.after_call()
             later.append(prepared)
-        for prepared in reversed(later):
-            for effect in self._effects[prepared]:
-                effect.undo()
+        self._overwrites.note_sharing([self._fingerprints[one] for one in (current, *later)])
+        self._hook_watch.take_back([one.kept for one in later if one.kept is not None])
         return later
 
     def take_turn(self, prepared: PreparedBatch) -> None:
         if prepared in self._fingerprints:
             require_unchanged(prepared.batch, self._fingerprints.pop(prepared))
-            for effect in self._effects.pop(prepared, ()):
-                effect.redo()
+            if prepared.kept is not None:
+                self._hook_watch.show(prepared.kept)

@@ -45,6 +45,7 @@ class PatchedTrainer:
         self._trainer, self._patches = trainer, Patches()
         self._train_lookahead: LookAhead | None = None
         self.runs: list[Run] = []
+        self._outer_metrics: list[dict[str, Any]] = []
         strategy, plugin = trainer.strategy, trainer.precision_plugin
         self.precision, self._plugin_casts = stock_cast(trainer)
         self.has_users_strategy = is_users("batch_to_device", strategy)
@@ -66,8 +67,14 @@ class PatchedTrainer:
     def find(trainer: Trainer) -> PatchedTrainer | None:
         return vars(trainer).get(_ATTRIBUTE)
 
+    def begin_run(self, run: Run) -> None:
+        # A run clears these, and only what `self.log` was given comes back by itself.
+        self._outer_metrics.append(dict(logs.callback_metrics(self._trainer)) if self.runs else {})
+        self.runs.append(run)
+
     def finish_run(self) -> None:
-        run = self.runs.pop()
+        run, metrics = self.runs.pop(), logs.callback_metrics(self._trainer)
+        metrics.update(self._outer_metrics.pop() | metrics)
         if not self.runs:
             self._patches.undo()
             logs.drop_next_log(self._trainer)

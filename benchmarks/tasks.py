@@ -111,6 +111,7 @@ def losses(device, timed):
         "128 x 5,000": columns(128, 5000, 0.71, device),
         "8 x 617": columns(8, 617, 0.71, device),
         "4,096 x 617": columns(4096, 617, 0.71, device),
+        "128 x 617, 90% labelled": columns(128, 617, 0.1, device),
         "ToxCast with a custom loss": columns(
             128, 617, 0.71, device, loss=partial(bce, reduction="none")
         ),

@@ -343,10 +343,12 @@ def test_masking_and_counting_in_torch_equal_picking_and_counting_in_numpy(
         else label.float().masked_fill(holes, NAN)
     )
     clean = logits(4, 2, 5, 3) if kind == "segmentation" else logits(4, 5, 3)
-    output = clean.masked_fill(holes.unsqueeze(1) if kind == "segmentation" else holes, NAN)
-    with mock.patch("lightning_devmove.tasks.losses._prefers_masking", lambda fit: False):
+    junk = [NAN, 1e200, -torch.inf][seed // 6 % 3]
+    output = clean.masked_fill(holes.unsqueeze(1) if kind == "segmentation" else holes, junk)
+    with mock.patch("lightning_devmove.tasks.losses._prefers_masking", lambda aligned: False):
         picked = gather_losses([task], output, {"y": label})
     with (
+        mock.patch("lightning_devmove.tasks.losses._prefers_masking", lambda aligned: True),
         mock.patch("lightning_devmove.tasks.counting.LARGE_LABEL", 0),
         mock.patch("lightning_devmove.tasks.counting.has_many_threads", lambda: seed % 3 > 0),
     ):

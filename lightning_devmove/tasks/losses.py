@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .counting import LARGE_LABEL
 from .label_counts import LabelCounts
 from .labels import Labels, any_below, index_of, take
 from .task import Task
@@ -184,15 +185,16 @@ def _part(tasks: TaskSet, aligned: AlignedOutput) -> Part:
 def _prefers_masking(aligned: AlignedOutput) -> bool:
     labels, output, selected_dims = aligned
     positions, size = labels.counted_mask.numel(), output.numel()
+    is_mostly_labelled = 2 * labels.entry_count >= positions
+    has_one_value_a_label = size == positions
     if labels.entry_count == positions:
         is_quicker = True
-    elif size == positions:  # one value a label
-        is_quicker = not output.is_cpu
-    else:
-        # Picking most of many logits would take more memory than plain cross-entropy.
-        is_quicker = 2 * labels.entry_count >= positions or (
-            not output.is_cpu and size <= SMALL_OUTPUT
-        )
+    elif not output.is_cpu:
+        is_quicker = is_mostly_labelled or has_one_value_a_label or size <= SMALL_OUTPUT
+    elif has_one_value_a_label:
+        is_quicker = is_mostly_labelled and size >= LARGE_LABEL
+    else:  # picking most of many logits would also take more memory than plain cross-entropy
+        is_quicker = is_mostly_labelled
     return is_quicker and not selected_dims and labels.task._has_elementwise_loss
 
 

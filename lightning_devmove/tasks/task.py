@@ -221,8 +221,12 @@ class Task(RemembersArguments):
         """The loss at every position, with 0 and no gradient at a hole, whatever the output."""
         if mask is None:
             return self._losses(output, label, spread)
-        label = label.to(output.dtype).where(mask, 0)
-        return self._losses(output.where(mask, 0), label, spread) * mask
+        label = label.to(output.dtype)
+        if output.is_cpu and math.isfinite(output.detach().sum()):
+            # There, multiplying is several times quicker than `where`.
+            factor = mask.to(output.dtype)
+            return self._losses(output * factor, label.nan_to_num() * factor, spread) * factor
+        return self._losses(output.where(mask, 0), label.where(mask, 0), spread) * mask
 
     def _stack_outputs(
         self, outputs: list[Tensor | None], rows: int, highest: list[float]

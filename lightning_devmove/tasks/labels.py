@@ -15,6 +15,8 @@ from .tensors import at_least_float32, to_device, to_host_array
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
+_FEW_ENTRIES = 4096
+
 
 @dataclass(eq=False, slots=True)
 class Labels:
@@ -233,6 +235,8 @@ def take(tensor: Tensor, dims: int, index: Tensor | None) -> Tensor:
         return tensor.flatten(0, dims - 1)
     if not (tensor.is_cpu and index.is_cpu):
         index = to_device(index, tensor.device)
+    elif dims == tensor.ndim and index.numel() <= _FEW_ENTRIES:
+        return tensor.take(index)  # one step less, here and in backward
     return tensor.flatten(0, dims - 1).index_select(0, index)
 
 

@@ -202,7 +202,9 @@ def _masked_losses(aligned: AlignedOutput) -> Tensor:
     """The loss at every position, and 0 at the holes."""
     labels, output, _ = aligned
     mask = None if labels.is_dense else labels.mask
-    losses = labels.task._masked_losses(at_least_float32(output), labels.label, mask, labels.spread)
+    may_sum = len(labels.found) == 1 and labels.weights is None
+    output = at_least_float32(output)
+    losses = labels.task._masked_losses(output, labels.label, mask, labels.spread, may_sum)
     if (weights := labels.weight_by_position()) is not None:
         losses = losses * (weights if mask is None else weights.where(mask, 0)).to(losses.dtype)
     return losses

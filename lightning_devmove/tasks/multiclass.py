@@ -59,10 +59,7 @@ class MulticlassTask(Task):
 
     @built_in
     def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
-        weight = None if self.class_weight is None else self.class_weight.like(output)
-        return cross_entropy(
-            output, label, weight, reduction="none", label_smoothing=self.label_smoothing
-        )
+        return self._cross_entropy(output, label, "none")
 
     def probabilities(self, output: Tensor) -> Tensor:
         return output.softmax(-1)
@@ -154,6 +151,12 @@ class MulticlassTask(Task):
                 f"Found {len(self.class_weight.host)}."
             )
 
+    def _cross_entropy(self, output: Tensor, label: Tensor, reduction: str) -> Tensor:
+        weight = None if self.class_weight is None else self.class_weight.like(output)
+        return cross_entropy(
+            output, label, weight, reduction=reduction, label_smoothing=self.label_smoothing
+        )
+
     def _losses(self, output: Tensor, label: Tensor, pick: Pick) -> Tensor:
         label = label.long() if label.ndim == 1 else label.to(output.dtype)
         losses = super()._losses(output, label, pick)
@@ -163,7 +166,7 @@ class MulticlassTask(Task):
         return losses * (weight[label] if label.ndim == 1 else (weight * label).sum(-1))
 
     def _masked_losses(
-        self, output: Tensor, label: Tensor, mask: Tensor | None, spread: Pick
+        self, output: Tensor, label: Tensor, mask: Tensor | None, spread: Pick, may_sum: bool
     ) -> Tensor:
         is_soft, shape = label.ndim == output.ndim, output.shape[:-1]
         holes_are_torchs = (
@@ -182,6 +185,8 @@ class MulticlassTask(Task):
         else:
             output = output.movedim(-1, 1)
             label = label.movedim(-1, 1) if is_soft else label
+        if may_sum and output.is_cpu and not is_soft:  # on CUDA, that sum is not deterministic
+            return self._cross_entropy(output, label, "sum")
         losses = self.default_loss(output, label).view(shape)
         return losses.where(mask, 0) if is_soft and mask is not None else losses
 

@@ -216,9 +216,12 @@ class Task(RemembersArguments):
         return self.loss(output, label)
 
     def _masked_losses(
-        self, output: Tensor, label: Tensor, mask: Tensor | None, spread: Pick
+        self, output: Tensor, label: Tensor, mask: Tensor | None, spread: Pick, may_sum: bool
     ) -> Tensor:
-        """The loss at every position, with 0 and no gradient at a hole, whatever the output."""
+        """The loss at every position, with 0 and no gradient at a hole, whatever the output.
+
+        With `may_sum`, their sum will do.
+        """
         if mask is None:
             return self._losses(output, label, spread)
         label = label.to(output.dtype)

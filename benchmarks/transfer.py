@@ -20,7 +20,7 @@ from lightning_devmove import (
 from .batches import make_batches, peers
 from .timing import QUIET, compare, print_table, show_time, start
 
-CPU = torch.device("cpu")
+CPU, META = torch.device("cpu"), torch.device("meta")
 
 
 def against_peers(title, contenders_for, batches, wait=lambda: None):
@@ -45,9 +45,9 @@ def applying(batch):
     return {"ours": lambda: apply_to_sample(same, batch), **peers(batch, same)}
 
 
-def moving(batch, **options):
-    ours = partial(move_to_device, batch, CPU, **options)
-    return {"ours": ours, **peers(batch, lambda tensor: tensor.to(CPU), CPU)}
+def moving(batch, device=CPU):
+    ours = partial(move_to_device, batch, device)
+    return {"ours": ours, **peers(batch, lambda tensor: tensor.to(device), device)}
 
 
 def casting(batch):
@@ -137,5 +137,9 @@ if __name__ == "__main__":
     against_peers("apply_to_sample", applying, batches)
     against_peers("move_to_device with nothing to move", moving, batches)
     against_peers("With paths and a cast to bfloat16", casting, batches)
+    few = {name: batches[name] for name in ("(x, y) pair", "translation", "text with strings")}
+    against_peers(
+        "The host's share of a move, on the meta device", partial(moving, device=META), few
+    )
     overflow_check()
     trainer_overhead()

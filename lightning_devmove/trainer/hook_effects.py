@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from operator import is_not
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ class HookWatch:
     def before_call(self) -> None:
         if self._owners:
             self.show_latest()
-            self._before = _Snapshot(self._owners)
+            self._before = _Snapshot(self._owners, self._submodule_tables)
 
     def after_call(self, is_ahead: bool) -> Kept | None:
         before, self._before = self._before, None
@@ -98,6 +99,12 @@ class HookWatch:
                 self._write(place, value)
         self._shown = self._latest
 
+    @cached_property
+    def _submodule_tables(self) -> list[dict[Any, Any]]:
+        modules = [m for one in self._owners if isinstance(one, nn.Module) for m in one.modules()]
+        buffers = [_private.tensor_tables(module)[1] for module in modules]
+        return [*map(vars, modules), *filter(None, buffers)]
+
     def _read(self, place: Place) -> Any:
         return self._tables[place].get(place[1], _UNSET)
 
@@ -111,11 +118,9 @@ class HookWatch:
 class _Snapshot:
     """The attributes of some objects at one moment, and the contents of those attributes."""
 
-    def __init__(self, owners: Sequence[Any]) -> None:
+    def __init__(self, owners: Sequence[Any], submodule_tables: list[dict[Any, Any]]) -> None:
         near = [table for owner in owners for table in _tables_in(owner)]
-        modules = [m for owner in owners if isinstance(owner, nn.Module) for m in owner.modules()]
-        far = [table for m in modules for table in (vars(m), _private.tensor_tables(m)[1])]
-        self._tables = {id(table): (table, dict(table)) for table in near + far}
+        self._tables = {id(table): (table, dict(table)) for table in near + submodule_tables}
         items = {id(value): (key, value) for table in near for key, value in table.items()}.values()
         self._lists = [
             (key, value, len(value), _tail(value, len(value)))

@@ -30,12 +30,17 @@ def column_losses(output, label, is_binary):
     return (losses.sum(0) / known.sum(0).clamp(min=1)).sum()
 
 
-class Stock(Plain):
-    """Careful Lightning code: each task's mean over the labels that the batch has."""
-
+class Network(Plain):
     def __init__(self, columns, is_binary):
         super().__init__(1024, 256, columns)
         self.is_binary = is_binary
+
+    def on_before_optimizer_step(self, optimizer):
+        self.gradient = flat_gradient(self)
+
+
+class Stock(Network):
+    """Careful Lightning code: each task's mean over the labels that the batch has."""
 
     def training_step(self, batch):
         return column_losses(self(batch), batch["y"], self.is_binary)
@@ -43,11 +48,8 @@ class Stock(Plain):
     def test_step(self, batch):
         self.log("test/loss", Stock.training_step(self, batch), batch_size=len(batch["y"]))
 
-    def on_before_optimizer_step(self, optimizer):
-        self.gradient = flat_gradient(self)
 
-
-class Ours(MultiTaskMixin, Stock):
+class Ours(MultiTaskMixin, Network):
     train_metrics = False
 
     def configure_tasks(self):

@@ -12,13 +12,12 @@ from ..batches.devices import has_many_threads
 from .labels import (
     Labels,
     columns_of,
-    comparable,
     find_entries,
     spread_sample_weights,
     sum_by_column,
 )
 from .task import Shape, Task
-from .tensors import to_host_array, widest_float
+from .tensors import comparable, to_host_array, widest_float
 
 # From this size on, a label's entries are not listed unless its task needs more than their range.
 LARGE_LABEL = 1 << 16

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .task import Shape, Task, same_up_to_trailing_one
-from .tensors import at_least_float32, to_device, to_host_array
+from .tensors import is_present, to_device, to_host_array
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
@@ -169,23 +169,9 @@ class Labels:
         return take(tensor, dims, None if count == chosen.numel() else index_of(chosen, count))
 
 
-def comparable(label: Tensor) -> Tensor:
-    """In a narrower dtype, torch would wrap or round `ignore_index` before comparing."""
-    return at_least_float32(label) if label.is_floating_point() else label.long()
-
-
 def find_entries(task: Task, label: Any, is_vector: bool, rows: np.ndarray | None) -> Any:
     """The mask of a host array, or of a tensor on any device."""
-    if type(label) is np.ndarray:
-        is_float = label.dtype.kind == "f"
-    else:
-        label, is_float = comparable(label), label.is_floating_point()
-    if task.ignore_index is None:
-        mask = label == label
-    else:
-        mask = label != task.ignore_index
-        if is_float:
-            mask &= label == label
+    mask = is_present(label, task.ignore_index)
     if is_vector:
         mask = mask.any(-1)
     if rows is not None:

@@ -23,6 +23,25 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in _WIDE_ENOUGH else tensor.float()
 
 
+def comparable(label: Tensor) -> Tensor:
+    """In a narrower dtype, torch would wrap or round `ignore_index` before comparing."""
+    return at_least_float32(label) if label.is_floating_point() else label.long()
+
+
+def is_present(label: Any, ignore_index: float | None) -> Any:
+    """True at each value of a host array, or of a tensor, that does not mean "missing"."""
+    if type(label) is np.ndarray:
+        is_float = label.dtype.kind == "f"
+    else:
+        label, is_float = comparable(label), label.is_floating_point()
+    if ignore_index is None:
+        return label == label
+    present = label != ignore_index
+    if is_float:
+        present &= label == label
+    return present
+
+
 def to_host_array(tensor: Tensor) -> np.ndarray:
     """A tensor on a device costs a sync here."""
     if tensor.dtype in _NARROW_FLOATS:

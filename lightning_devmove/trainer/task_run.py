@@ -109,7 +109,7 @@ class TaskRun:
             return
         self._idle.list_parameters()
         accumulation = trainer.accumulate_grad_batches
-        if accumulation == 1 or loops.skips_backward(trainer):
+        if accumulation == 1 or loops.skips_backward(trainer) or self._is_beside_exact_loss:
             self._window = Window(float(self.ranks.count))
             return
         if prepared not in self._windows:
@@ -145,6 +145,12 @@ class TaskRun:
 
     def gather(self, outputs: Any, batch: Any, log: bool) -> Gathered:
         assert self.current and self.prepared and self.prepared.counts
+        if self._window is not None and self._is_beside_exact_loss:
+            raise RuntimeError(
+                "ExactLoss cannot weigh a training_step that calls self.gather_losses, whose loss is "
+                "exact already. Remove ExactLoss, and make any loss of your own a LossTask; or "
+                "write a training_step that returns its own mean, and gather only in validation."
+            )
         losses, window = self.current.losses(outputs, batch), self._window
         self._require_labels(losses, batch)
         if window is None:
@@ -172,6 +178,11 @@ class TaskRun:
     @cached_property
     def combine(self) -> Combine | None:
         return self.module.combine_losses if is_users("combine_losses", self.module) else None
+
+    @cached_property
+    def _is_beside_exact_loss(self) -> bool:
+        """Then the tasks are there only for their scores."""
+        return "exact_loss" in self._pipeline.members
 
     def _require_labels(self, losses: TaskLosses, batch: Any) -> None:
         """A batch may lack every label, but a loader's first batch is then reported."""
@@ -225,13 +236,14 @@ class TaskRun:
             and has_trained
             and current
             and any(current.needed_tasks)
+            and not self._is_beside_exact_loss
         ):
             self._may_have_forgotten_to_gather = False
             rank_zero_warn(
                 "training_step did not call self.gather_losses, so its loss is Lightning's mean of "
                 "each batch's mean: not exact under accumulation or on several ranks, and not "
                 "scored. Return `self.gather_losses(outputs, batch).loss`, or delete the step to "
-                "get the mixin's."
+                "get the mixin's. To keep a loss of your own, add the ExactLoss callback."
             )
         if not loops.is_accumulating(trainer):
             self._report.end_step()

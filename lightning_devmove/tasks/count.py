@@ -1,0 +1,108 @@
+"""What a user may give as `count`, and reading it from a batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batches.lookup import ABSENT, lookup
+from ..batches.paths import Parts, parse, show
+from ..batches.walk import tensors_in
+from .tensors import is_present
+
+CountLike = str | int | tuple[str | int, ...] | Callable[[Any], Any]
+
+
+class Count:
+    """The number that a batch's loss is a mean over.
+
+    Args:
+        owner: Whose count it is, to begin error messages with.
+        given: The path of labels or of one number, a function of the batch, or None for its rows.
+        shift: How many leading positions of the labels' dimension 1 are not counted.
+        ignore_index: A value that marks a missing label, as NaN always does.
+
+    Attributes:
+        path: The path, if one was given.
+    """
+
+    def __init__(
+        self, owner: str, given: CountLike | None, shift: int = 0, ignore_index: float | None = -100
+    ) -> None:
+        self._owner, self._shift, self._ignore_index = owner, shift, ignore_index
+        self._function = given if callable(given) else None
+        self.path: Parts | None = None
+        if isinstance(given, (str, int, tuple, list)) and not isinstance(given, bool):
+            self.path = parse(given)
+        elif given is not None and self._function is None:
+            raise self._error(f"count must be a path or a function of the batch. Found {given!r}.")
+        if type(shift) is not int or shift < 0:
+            raise self._error(f"shift must be a whole number from 0 up. Found {shift!r}.")
+        if shift and self.path is None:
+            raise self._error("shift needs count to be the path of the labels.")
+        if ignore_index is not None and not isinstance(ignore_index, Real):
+            raise self._error(f"ignore_index must be one number or None. Found {ignore_index!r}.")
+
+    def read(self, batch: Any) -> float | Tensor | None:
+        """The count; None if the batch has nothing at the path.
+
+        One that lies on a device stays there, as a tensor without dimensions, to spare the sync.
+        """
+        if self._function is not None:
+            found = self._function(batch)
+            return None if found is None else self.number(found, "what the count function returns")
+        if self.path is None:
+            return self._rows(batch)
+        found = lookup(batch, self.path)
+        if found is ABSENT or found is None:
+            return None
+        if isinstance(found, np.ndarray) and found.dtype.kind in "biuf":
+            found = torch.tensor(found)
+        if isinstance(found, Tensor) and found.ndim:
+            found = self._labels_in(found)
+        elif self._shift:
+            raise self._error(f"shift needs labels at {show(self.path)}. Found {found!r}.")
+        return self.number(found, f"a count at {show(self.path)} that is no tensor of labels")
+
+    def number(self, value: Any, role: str) -> float | Tensor:
+        """`value` as `read` would give it. An error calls it `role`."""
+        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_cpu:
+            return value.detach().reshape(())
+        if isinstance(value, (Tensor, np.ndarray)) and math.prod(value.shape) == 1:
+            value = value.item()
+        if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+            found = f"shape {list(value.shape)}" if getattr(value, "ndim", 0) else repr(value)
+            raise self._error(f"{role} must be one finite number from 0 up. Found {found:.80}.")
+        return float(value)
+
+    def _labels_in(self, labels: Tensor) -> Tensor:
+        if self._shift:
+            if labels.ndim < 2:
+                raise self._error(
+                    f"shift needs labels of shape [rows, positions]. Found {list(labels.shape)}."
+                )
+            labels = labels[:, self._shift :]
+        is_counted = (
+            labels if labels.dtype is torch.bool else is_present(labels, self._ignore_index)
+        )
+        return is_counted.sum()
+
+    def _rows(self, batch: Any) -> float:
+        paths = {t.size(0): trail.parts for t, trail in reversed(tensors_in(batch)) if t.ndim}
+        if len(paths) != 1:
+            lengths = ", ".join(f"{n} at {show(path)}" for n, path in list(paths.items())[:3])
+            raise self._error(
+                "without count, the loss is taken for a mean over the batch's rows, so its tensors "
+                f"must be equally long. Found {lengths or 'no tensor'}. Pass count: the path of "
+                "the labels, or a function of the batch."
+            )
+        return float(*paths)
+
+    def _error(self, message: str) -> ValueError:
+        return ValueError(f"{self._owner}: {message}")

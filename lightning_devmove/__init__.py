@@ -14,8 +14,10 @@ from .scores.scores import Scores
 from .tasks.active import Active
 from .tasks.binary import BinaryTask
 from .tasks.gather import Gathered, LossShares, gather_losses
+from .tasks.loss_task import LossTask
 from .tasks.multiclass import MulticlassTask
 from .tasks.regression import RegressionTask
+from .tasks.row import RowTask
 from .tasks.slice_head import SliceAwareHead
 from .tasks.task import Task
 from .tasks.weighting import UncertaintyWeighting
@@ -31,6 +33,7 @@ __all__ = [
     "Gathered",
     "LossScaleGuard",
     "LossShares",
+    "LossTask",
     "MasterWeightsPrecision",
     "MultiTaskMixin",
     "MulticlassTask",
@@ -39,6 +42,7 @@ __all__ = [
     "Predictions",
     "RegressionTask",
     "Results",
+    "RowTask",
     "Scores",
     "SliceAwareHead",
     "Task",

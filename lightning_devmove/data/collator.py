@@ -14,6 +14,7 @@ from ..tasks.task import Task
 from ..tasks.task_set import TaskSet
 from . import arrays
 from .arrays import Column
+from .beside_labels import CollatedLabel, field_with_gaps, sample_weights
 from .label_rule import LabelRule
 from .rows import Padded, Rows, Where
 
@@ -52,15 +53,18 @@ class TaskCollator:
         task_set = TaskSet(tasks)
         by_label: dict[Where, list[Task]] = {}
         self._weighted: dict[Where, list[Where]] = {}
-        for task in task_set.tasks:
-            by_label.setdefault(_where(task.label), []).append(task)
+        self._beside: dict[Where, list[Where]] = {}
+        for label, task in task_set.label_paths():
+            by_label.setdefault(_where(label), []).append(task)
             if task.sample_weight is not None:
-                self._weighted.setdefault(_where(task.sample_weight), []).append(_where(task.label))
+                self._weighted.setdefault(_where(task.sample_weight), []).append(_where(label))
+            for field in filter(None, (task.mask, task.gold, *task.extras.values())):
+                self._beside.setdefault(_where(field), []).append(_where(label))
         self._rules = {where: LabelRule.of(sharing) for where, sharing in by_label.items()}
         self._align: dict[Where, Where | None] = {}
         for name, path in _checked("align", align).items():
-            label = task_set.tasks[task_set.find(name)[0]].label
-            self._align[_where(label)] = None if path is None else _where(path)
+            aligned = task_set.tasks[task_set.find(name)[0]].label or (name,)
+            self._align[_where(aligned)] = None if path is None else _where(path)
         self._dims = {_where(path): dims for path, dims in _checked("pad_dims", pad_dims).items()}
         self._pad: dict[Where, float] = dict.fromkeys(
             [*self._dims, *filter(None, self._align.values())], 0
@@ -75,24 +79,37 @@ class TaskCollator:
     def __call__(self, rows: Sequence[Any]) -> Any:
         if not len(rows):
             raise ValueError("A batch must have at least one row. Found none.")
-        split = Rows(list(rows), {*self._rules, *self._weighted, *self._pad})
+        split = Rows(list(rows), {*self._rules, *self._weighted, *self._beside, *self._pad})
         batch: dict[Where, Any] = {}
         inputs: dict[Where, _Input] = {}
         labels: dict[Where, Column] = {}
+        with_gaps = []
         for where, values in split.leaves.items():
-            if where not in self._rules and where not in self._weighted:
-                with _errors_about(f"Input {show(where)}"):
-                    batch[where] = self._input(where, values, where in split.in_mappings, inputs)
+            if where in self._rules or where in self._weighted:
+                continue
+            if where in self._beside and where not in self._pad and any(v is None for v in values):
+                with_gaps.append(where)
+                continue
+            with _errors_about(f"Input {show(where)}"):
+                batch[where] = self._input(where, values, where in split.in_mappings, inputs)
         for where, rule in self._rules.items():
             if where in split.leaves:
                 with _errors_about(f"Task {rule.task!r}, label {show(where)}"):
                     labels[where] = [rule.read(value) for value in split.leaves[where]]
                     batch[where] = self._label(where, labels[where], inputs)
+
+        def collated(paths: list[Where]) -> list[CollatedLabel]:
+            return [
+                CollatedLabel(self._rules[p], labels[p], batch[p]) for p in paths if p in labels
+            ]
+
         for where, label_paths in self._weighted.items():
             if where in split.leaves and where not in self._rules:
-                found = [(self._rules[p], labels[p], batch[p]) for p in label_paths if p in labels]
                 with _errors_about(f"sample_weight {show(where)}"):
-                    batch[where] = _weights(split.leaves[where], found)
+                    batch[where] = sample_weights(split.leaves[where], collated(label_paths))
+        for where in with_gaps:
+            with _errors_about(f"Field {show(where)}"):
+                batch[where] = field_with_gaps(split.leaves[where], collated(self._beside[where]))
         return split.build(batch.__getitem__)
 
     def _input(
@@ -183,35 +200,6 @@ def _mismatch(labels: Column, axes: list[int], padded: _Input) -> str | None:
         if found != wanted or not wanted:
             return f"{found} labels for {wanted} positions in row {row}"
     return None
-
-
-def _weights(values: list[Any], labels: list[tuple[LabelRule, Column, Any]]) -> Tensor | None:
-    """Zero where there is no label to weigh."""
-    column = [arrays.as_tensor(value, torch.float64) for value in values]
-    for row, (weight, value) in enumerate(zip(column, values)):
-        if weight is None and (
-            value is not None or any(rule.has_entries(found[row]) for rule, found, _ in labels)
-        ):
-            raise ValueError(f"a row with a label needs a weight. Found {value!r} in row {row}.")
-    if all(weight is None for weight in column):
-        return None
-    if all(weight is None or weight.numel() == 1 for weight in column):
-        column = [None if weight is None else weight.reshape(()) for weight in column]
-    shape = arrays.largest_shape(column)
-    for rule, found, stacked in labels:
-        if stacked is None or not shape:
-            continue
-        axes = rule.entry_axes(found, stacked.ndim - 1)
-        for row, (weight, label) in enumerate(zip(column, found)):
-            if weight is not None and label is not None and label.numel():
-                wanted = [label.shape[axis] for axis in axes]
-                if list(weight.shape) != wanted:
-                    raise ValueError(
-                        f"rows must have one weight each, or one for each label, here {wanted}. "
-                        f"Found shape {list(weight.shape)} in row {row}."
-                    )
-        shape = [max(size, stacked.shape[1 + axis]) for size, axis in zip(shape, axes)]
-    return arrays.stack(column, shape, arrays.common_dtype(column), 0)
 
 
 @contextmanager

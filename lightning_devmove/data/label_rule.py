@@ -23,7 +23,9 @@ class LabelRule:
     task: str
     ignore_index: float | None
     columns: tuple[str, ...] | None
-    class_axis: int | None  # of one row's soft label
+    vector_axis: int | None  # of one row's label, if that may hold vectors
+    is_always_vectors: bool
+    classes: dict[str, int]
 
     @classmethod
     def of(cls, tasks: Sequence[Task]) -> LabelRule:
@@ -31,8 +33,17 @@ class LabelRule:
         first = tasks[0]
         agree = all(task.ignore_index == first.ignore_index for task in tasks)
         columns = next((task.columns for task in tasks if task.columns is not None), None)
-        axis = (0 if first.class_dim == 1 else -1) if isinstance(first, MulticlassTask) else None
-        return cls(first.name, first.ignore_index if agree else None, columns, axis)
+        may_be_vectors = isinstance(first, MulticlassTask) or first._is_always_vectors
+        axis = first._vector_dim - (first._vector_dim > 0)
+        names = next((task.classes for task in tasks if task.classes is not None), ())
+        return cls(
+            first.name,
+            first.ignore_index if agree else None,
+            columns,
+            vector_axis=axis if may_be_vectors and not first._is_by_row else None,
+            is_always_vectors=first._is_always_vectors,
+            classes={name: number for number, name in enumerate(names)},
+        )
 
     def read(self, value: Any) -> Tensor | None:
         """One row's label, or None if it is missing as a whole."""
@@ -42,6 +53,8 @@ class LabelRule:
             if unknown := [key for key in value if key not in self.columns]:
                 raise ValueError(f"a label's keys must be the task's columns. Found {unknown}.")
             value = [value.get(column) for column in self.columns]
+        if self.classes:
+            value = self._numbered(value)
         if (label := arrays.as_tensor(value, torch.float64)) is None:
             label = self._with_holes_marked(value)
         if label is None:
@@ -66,7 +79,7 @@ class LabelRule:
     def shape_of(self, column: Column) -> list[int]:
         shape = arrays.largest_shape(column)
         width = len(self.columns or ())
-        if width > 1 and self._soft_axis(column, len(shape)) != len(shape) - 1:
+        if width > 1 and self._vector_axis_in(column, len(shape)) != len(shape) - 1:
             for row, label in enumerate(column):
                 if label is not None and label.numel() and label.shape[-1:] != (width,):
                     raise ValueError(
@@ -76,8 +89,8 @@ class LabelRule:
         return shape
 
     def entry_axes(self, column: Column, dims: int) -> list[int]:
-        """The axes of a row's label, less the classes of a soft one."""
-        soft = self._soft_axis(column, dims)
+        """The axes of a row's label, less that of its vectors."""
+        soft = self._vector_axis_in(column, dims)
         return [axis for axis in range(dims) if axis != soft]
 
     def position_axes(self, column: Column, dims: int) -> list[int]:
@@ -92,6 +105,14 @@ class LabelRule:
         is_number = ~values.isnan()
         return is_number if self.ignore_index is None else is_number & (values != self.ignore_index)
 
+    def _numbered(self, value: Any) -> Any:
+        """With each class's name replaced by its number."""
+        if isinstance(value, (list, tuple)):
+            return [self._numbered(item) for item in value]
+        if isinstance(value, str) and value not in self.classes:
+            raise ValueError(f"a label's name must be one of the task's classes. Found {value!r}.")
+        return self.classes[value] if isinstance(value, str) else value
+
     def _with_holes_marked(self, value: Any) -> Tensor | None:
         """Whole numbers stay whole, if `ignore_index` lets them."""
         if self.ignore_index is not None:
@@ -100,11 +121,15 @@ class LabelRule:
                 return label
         return arrays.as_tensor(arrays.without_none(value, math.nan), torch.float64)
 
-    def _soft_axis(self, column: Column, dims: int) -> int | None:
+    def _vector_axis_in(self, column: Column, dims: int) -> int | None:
         labels = [label for label in column if label is not None and label.numel()]
-        if self.class_axis is None or not dims or not any(x.is_floating_point() for x in labels):
+        if self.vector_axis is None or not dims:
             return None
-        axis = self.class_axis % dims
+        axis = self.vector_axis % dims
+        if self.is_always_vectors:
+            return axis
+        if not any(label.is_floating_point() for label in labels):
+            return None
         if len({label.shape[axis] for label in labels}) > 1:
             return None
         for label in labels:

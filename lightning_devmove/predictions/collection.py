@@ -47,7 +47,7 @@ class Collection:
                 "PredictionCollector needs to know each row's place in its data set. Found a "
                 "TaskMixer: pass the dict of loaders itself."
             )
-        self._columns = {task.name: task.columns for task in run.tasks.tasks}
+        self._columns = {task.name: task.columns for task in run.tasks.tasks if task._has_labels}
         if clash := set(keep) & self._columns.keys():
             raise ValueError(f"keep is for outputs that are no task's name. Found {min(clash)!r}.")
         self._columns |= dict.fromkeys(keep)
@@ -61,9 +61,9 @@ class Collection:
         indices = drawn_indices(self._loaders[prepared.loader], prepared.index)
         if prepared.padding:
             return
-        batch = batch if gathered is None else gathered[1]  # the step may have reordered it
+        batch = batch if gathered is None else gathered.batch  # the step may have reordered it
         ids_by_path: dict[Parts | None, Table] = {}
-        for name, is_active, table in self._extract(step_output):
+        for name, is_active, table in self._extract(step_output, batch):
             count = len(next(iter(table.values())) if is_active is None else is_active)
             path = self._own_uids.get(name)
             if path not in ids_by_path:
@@ -98,20 +98,21 @@ class Collection:
         if isinstance(self._store, DiskStore) and self._run.ranks.own == 0:
             parquet.discard_run(self._store.folder)
 
-    def _extract(self, step_output: Any) -> Iterator[tuple[str, np.ndarray | None, Table]]:
+    def _extract(
+        self, step_output: Any, batch: Any
+    ) -> Iterator[tuple[str, np.ndarray | None, Table]]:
         tasks, gathered = self._run.tasks, self._run.gathered
         if self._stage == "predict":
             outputs = outputs_by_key(tasks, step_output)
             for task in tasks.tasks:
-                if outputs.get(task.output) is not None:
-                    yield task.name, None, all_rows(task, outputs[task.output])
+                if task._has_labels and outputs.get(task.output) is not None:
+                    yield task.name, None, all_rows(task, outputs[task.output], batch)
         elif gathered is None:
             return
         else:
-            losses, _ = gathered
-            outputs = losses.outputs
+            outputs = gathered.outputs
             for number, task in enumerate(tasks.tasks):
-                if (found := labelled_rows(losses, number)) is not None:
+                if (found := labelled_rows(gathered, number)) is not None:
                     yield task.name, *found
         for key in self._keep:
             if outputs.get(key) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..tasks.extras import paths_for, required
 from ..tasks.labels import any_below
 from ..tasks.losses import TaskLosses
 from ..tasks.task import Task
-from ..tasks.tensors import at_least_float32
+from ..tasks.tensors import at_least_float32, is_present
 from .table import Column, Ragged, Table
 
 
@@ -21,16 +23,23 @@ def labelled_rows(losses: TaskLosses, number: int) -> tuple[np.ndarray, Table] |
     labels = losses.counts.of(number)
     if labels is None or not labels.entry_count:
         return None
-    task, aligned = labels.task, losses.align(labels)
+    task, aligned = labels.task, losses.align(labels).detached()
     is_active = any_below(labels.host_mask(), 1)
     mask = labels.host_mask()[is_active]
+    if task._is_by_row:
+        preds, golds = losses.decoded(labels)
+        if task.gold is None:
+            golds = _without_padding(task, golds)
+        return is_active, _by_row(task, preds=preds, golds=golds)
     if task.columns is None:
         # The entries alone: padding differs from batch to batch, and may be most of the output.
         output, golds = aligned.entries()
-        table = _scored(task, output.detach()) | {"golds": to_array(golds)}
+        table = _scored(task, task._reported(output, labels.by_entry), golds)
     else:
         output, golds = aligned.on_active_rows()
-        table = _scored(task, output) | {"golds": to_array(golds), "mask": mask}
+        table = _scored(task, task._reported(output), golds) | {"mask": mask}
+        if task._takes_several_outputs and table["preds"].shape != mask.shape:
+            raise _several_outputs(task, output)
         if mask.ndim == 1:
             return is_active, {name: column[:, None] for name, column in table.items()}
         if mask.ndim == 2:
@@ -40,23 +49,30 @@ def labelled_rows(losses: TaskLosses, number: int) -> tuple[np.ndarray, Table] |
     if mask.ndim == 1:
         return is_active, table
     grid = mask.reshape(len(mask), -1)
-    table["positions"] = grid.nonzero()[1]
+    table["positions"] = grid.nonzero()[1] + task._shift * math.prod(mask.shape[2:])
     return is_active, {name: Ragged(column, grid.sum(1)) for name, column in table.items()}
 
 
-def all_rows(task: Task, output: Any) -> Table:
+def all_rows(task: Task, output: Any, batch: Any) -> Table:
     aligned = task.align(torch.atleast_1d(output), None) if isinstance(output, Tensor) else None
     if aligned is None:
         found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else repr(output)
         raise task.error(f"the output must be a tensor with one entry for each row. Found {found}.")
-    table = _scored(task, at_least_float32(aligned.detach()))
+    aligned = at_least_float32(aligned.detach())
+    if task._is_by_row:
+        paths = paths_for(task, task.decode).items()
+        extras = {key: required(task, batch, f"extra {key!r}", path) for key, path in paths}
+        return _by_row(task, preds=task._decoded(aligned, extras))
+    table = _scored(task, task._reported(aligned))
     if task.columns is not None:
         if table["preds"].ndim == 1:
             table = {name: column[:, None] for name, column in table.items()}
-        if table["preds"].shape[-1] != len(task.columns):
-            raise task.error(
-                f"the output must have {len(task.columns)} columns. Found {list(output.shape)}."
-            )
+        shape, width = table["preds"].shape, len(task.columns)
+        has_all_outputs = table["preds"].shape == aligned.shape and task._takes_several_outputs
+        if has_all_outputs and len(shape) > 2 and shape[-2] == width:
+            raise _several_outputs(task, output)
+        if shape[-1] != width:
+            raise task.error(f"the output must have {width} columns. Found {list(output.shape)}.")
     return table
 
 
@@ -65,9 +81,7 @@ def extra_column(key: str, output: Any) -> Column:
     if isinstance(output, Tensor) and output.ndim:
         return to_array(output)
     if isinstance(output, (Sequence, np.ndarray)) and not isinstance(output, str):
-        if all(isinstance(item, str) for item in output):
-            return np.array(output, dtype=object)
-        rows = [to_array(item) if isinstance(item, Tensor) else np.asarray(item) for item in output]
+        rows = [to_array(item) if isinstance(item, Tensor) else _array(item) for item in output]
         if all(row.ndim == 0 for row in rows):
             return np.stack(rows)
         filled = [row for row in rows if row.size] or rows  # an empty list would make ints floats
@@ -85,6 +99,48 @@ def to_array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().to("cpu", dtype, copy=True).numpy()
 
 
-def _scored(task: Task, output: Tensor) -> Table:
-    probs = task.probabilities(output)
-    return {"probs": to_array(probs), "preds": to_array(task.predictions(probs))}
+def _array(item: Any) -> np.ndarray:
+    """Strings stay objects, since NumPy would pad each to the longest and strip trailing NULs."""
+    array = np.asarray(item)
+    return np.asarray(item, dtype=object) if array.dtype.kind == "U" else array
+
+
+def _scored(task: Task, probs: Tensor, golds: Tensor | None = None) -> Table:
+    table = {"probs": to_array(probs), "preds": to_array(task.predictions(probs))}
+    if golds is not None:
+        table["golds"] = to_array(golds)
+    if task.classes is not None:
+        table["preds"] = _named(task, table["preds"])
+        if golds is not None:
+            hard = table["golds"]
+            if hard.ndim == probs.ndim:  # soft labels
+                hard = np.where(np.isnan(hard).any(-1), -1, hard.argmax(-1))
+            table["golds"] = _named(task, hard)
+    return table
+
+
+def _named(task: Task, classes: np.ndarray) -> np.ndarray:
+    """Each class's name, and None for a missing one."""
+    names = np.array([*(task.classes or ()), None], dtype=object)
+    is_class = (classes >= 0) & (classes < len(names) - 1)
+    return names[np.where(is_class, classes, -1).astype(np.intp)]
+
+
+def _by_row(task: Task, **fields: Any) -> Table:
+    return {name: extra_column(f"{task.name}, {name}", rows) for name, rows in fields.items()}
+
+
+def _without_padding(task: Task, label: Tensor) -> Tensor | list[np.ndarray]:
+    """A sequence ends at its last label, since padding differs from batch to batch."""
+    if label.ndim != 2:
+        return label
+    values = to_array(label)
+    lengths = values.shape[1] - is_present(values, task.ignore_index)[:, ::-1].argmax(1)
+    return [row[:length] for row, length in zip(values, lengths)]
+
+
+def _several_outputs(task: Task, output: Tensor) -> ValueError:
+    return task.error(
+        f"to be collected by column, each label needs one prediction. Found an output of shape "
+        f"{list(output.shape)}: override `predictions` to pick one of its values."
+    )

@@ -85,7 +85,7 @@ class Results(Mapping[str, Predictions]):
         table = self._tables[task] if column is None else _one_column(self._tables[task], column)
         fields = {name: _for_users(table[name]) for name in _HEADINGS if name in table}
         if "positions" in table and _has_one_place(table["positions"]):
-            fields = {name: values[:, 0] for name, values in fields.items() if name != "positions"}
+            fields = {n: _for_users(table[n].values) for n in fields if n != "positions"}
         return Predictions(
             table["uid"].tolist(), self._loader_names[table["loader"]].tolist(), **fields
         )
@@ -147,6 +147,8 @@ def _for_users(column: Column) -> Any:
     column = column.squared() if isinstance(column, Ragged) else column
     values = column.values if isinstance(column, Ragged) else column
     if values.dtype.kind in "OU":
+        if isinstance(column, Ragged):
+            return [row.tolist() for row in np.split(values, column.lengths.cumsum()[:-1])]
         return values.tolist()
     tensor = torch.from_numpy(values.copy())
     return list(tensor.split(column.lengths.tolist())) if isinstance(column, Ragged) else tensor

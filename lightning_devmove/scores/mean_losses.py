@@ -18,8 +18,12 @@ def mean_losses(tasks: TaskSet, sums: Tensor, divisors: np.ndarray) -> Tensor:
     """
     widths = np.diff(tasks.starts)
     labelled_columns = tasks.sum_by_task((divisors > 0).astype(np.int64)).repeat(widths)
-    factors = shares_of(tasks.weights(), divisors), shares_of(1.0, divisors * labelled_columns)
-    weighted, means = (sums * floats_like(np.array(factors), sums)).unbind()
+    weights = tasks.weights()
+    factors = shares_of(weights, divisors), shares_of(1.0, divisors * labelled_columns)
+    by_factor = floats_like(np.array(factors), sums)
+    weighted, means = (sums * by_factor).unbind()
+    if not np.all(weights):  # what is only logged may be NaN
+        weighted = weighted.where(by_factor[0] != 0, 0)
     if len(tasks) > len(tasks.tasks):
         means = sums.new_zeros(len(tasks.tasks)).index_add_(
             0, tasks.task_of_slot(sums.device), means

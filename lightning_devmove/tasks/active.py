@@ -20,7 +20,7 @@ class Active:
     """One task's labels in the current batch. Truthy when the task's output is needed.
 
     In predict and outside a step everything is needed: `count` and `mask` are None, and `select`
-    returns its argument.
+    and `select_rows` return their argument.
 
     Example:
         >>> active, features = Active(), torch.ones(2, 3)  # as outside a step
@@ -63,6 +63,12 @@ class Active:
         """
         return tensor if self._current is None else self._select(self._current, tensor)
 
+    def select_rows(self, tensor: Tensor) -> Tensor:
+        """The rows of `tensor` that have any label, whatever its other dimensions. No sync."""
+        if self._current is None:
+            return tensor
+        return self._select(self._current, tensor, by_row=True)
+
     def __repr__(self) -> str:
         return f"Active(count={self.count})"
 
@@ -78,11 +84,12 @@ class Active:
         return None if labels is None else of_column(labels.mask, self._column).clone()
 
     @torch.compiler.disable
-    def _select(self, current: CurrentBatch, tensor: Tensor) -> Tensor:
+    def _select(self, current: CurrentBatch, tensor: Tensor, by_row: bool = False) -> Tensor:
         labels = self._shown_labels(current)
-        if labels is None:
-            return tensor[:0]
+        if labels is None:  # with a count, the labels may be yet to come
+            return tensor if current.needed_tasks[self._number] else tensor[:0]
         shape = labels.shape[:-1] if labels.task.columns and len(labels.shape) > 1 else labels.shape
+        shape = shape[:1] if by_row else shape
         dims = next((d for d in range(len(shape), 0, -1) if tensor.shape[:d] == shape[:d]), 0)
         if dims == 0:
             raise labels.task.error(

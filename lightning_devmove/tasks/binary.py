@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy, binary_cross_entropy_with_logits
 
-from .task import ElementwiseTask, Pick, built_in
+from .elementwise import ElementwiseTask
+from .loss_objects import is_one_of
+from .task import CallLoss, Pick, built_in
 from .tensors import Constant
 
 
@@ -30,9 +32,15 @@ class BinaryTask(ElementwiseTask):
         **kwargs: Any,
     ) -> None:
         super().__init__(name, **kwargs)
-        self.pos_weight = None if pos_weight is None else Constant(pos_weight)
-        if self.pos_weight is None:
+        if self.loss is not None and is_one_of(self.loss, nn.BCELoss, binary_cross_entropy):
+            raise self.error(
+                "its output is logits, but BCELoss takes probabilities. Remove the sigmoid from "
+                "forward, and leave out loss= or pass BCEWithLogitsLoss(reduction='none')."
+            )
+        self.pos_weight: Constant | None = None
+        if pos_weight is None:
             return
+        self.pos_weight = Constant(self._numbers("pos_weight", pos_weight))
         if self.loss is not None:
             raise self.error("pos_weight belongs to the built-in loss. Pass it or loss=, not both.")
         values = self.pos_weight.host
@@ -43,9 +51,11 @@ class BinaryTask(ElementwiseTask):
     def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
         return binary_cross_entropy_with_logits(output, label, reduction="none")
 
+    @built_in
     def probabilities(self, output: Tensor) -> Tensor:
         return output.sigmoid()
 
+    @built_in
     def predictions(self, probabilities: Tensor) -> Tensor:
         return (probabilities > 0.5).long()
 
@@ -58,9 +68,9 @@ class BinaryTask(ElementwiseTask):
     def _has_own_options(self) -> bool:
         return self.pos_weight is not None
 
-    def _losses(self, output: Tensor, label: Tensor, pick: Pick) -> Tensor:
+    def _losses(self, output: Tensor, label: Tensor, pick: Pick, call: CallLoss) -> Tensor:
         if self.pos_weight is None:
-            return super()._losses(output, label, pick)
+            return super()._losses(output, label, pick, call)
         weight = self.pos_weight.like(output)
         weight = weight.reshape(()) if weight.numel() == 1 else pick(weight)
         label = label.to(output.dtype)

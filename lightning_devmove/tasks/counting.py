@@ -9,14 +9,10 @@ import torch
 from torch import Tensor
 
 from ..batches.devices import has_many_threads
-from .labels import (
-    Labels,
-    columns_of,
-    find_entries,
-    spread_sample_weights,
-    sum_by_column,
-)
-from .task import Shape, Task
+from .labels import Labels, columns_of, find_entries, sum_by_column
+from .layout import LabelFields, by_position, shape_of_positions
+from .shapes import Shape
+from .task import Task
 from .tensors import comparable, to_host_array, widest_float
 
 # From this size on, a label's entries are not listed unless its task needs more than their range.
@@ -29,19 +25,18 @@ Summary = tuple[Tensor, np.ndarray, np.ndarray]
 def count_task(
     task: Task,
     number: int,
-    label: Tensor,
-    weights: Tensor | None = None,
+    fields: LabelFields,
     rows: np.ndarray | None = None,
     is_vector: bool = False,
 ) -> Labels:
     """Raises if a label is bad. A label on a device costs one read-back."""
-    if is_vector or not label.ndim:
-        label = by_position(task, label, is_vector)
-    shape = label.shape[:-1] if is_vector else label.shape
+    label, weights = by_position(task, fields, is_vector)
+    shape = shape_of_positions(task, label, is_vector)
     width = 1 if task.columns is None else _checked_width(task, shape)
     if rows is not None and len(rows) != shape[0]:
         raise task.error(f"{shape[0]} rows must be marked. Found {len(rows)} marks.")
-    if label.numel() >= LARGE_LABEL and weights is None and task._is_counted_by_extremes(label):
+    is_large = label.numel() >= LARGE_LABEL
+    if is_large and weights is None and not is_vector and task._is_counted_by_extremes(label):
         return _count_large(task, number, label, rows, width)
     values = to_host_array(label)
     mask = find_entries(task, values, is_vector, rows)
@@ -90,7 +85,7 @@ def count_stack(tasks: Sequence[Task], numbers: list[int], labels: list[Tensor])
             first.check_labels(values.take(index))
         except ValueError:
             for task, number, own in zip(tasks, numbers, labels):
-                count_task(task, number, own)  # raises in the right task's name
+                count_task(task, number, LabelFields(own))  # raises in the right task's name
             raise
     found = np.bincount(index // mask.shape[1], minlength=len(numbers))
     highest = np.fmax.reduce(values * mask, 1, initial=0).tolist()
@@ -106,12 +101,6 @@ def count_stack(tasks: Sequence[Task], numbers: list[int], labels: list[Tensor])
         entry_count=len(index),
         _host_index=index,
     )
-
-
-def by_position(task: Task, label: Tensor, is_vector: bool) -> Tensor:
-    if is_vector:
-        return label.movedim(task._vector_dim, -1)
-    return label if label.ndim else label.reshape(1)
 
 
 def stacked(labels: list[Tensor]) -> Tensor:
@@ -188,8 +177,7 @@ def _entry_weights(
 
 
 def _checked_weights(task: Task, weights: Tensor, mask: np.ndarray) -> np.ndarray:
-    spread = spread_sample_weights(task, to_host_array(weights), mask.shape)
-    by_entry = np.broadcast_to(spread, mask.shape)[mask].astype(np.float64)
+    by_entry = np.broadcast_to(to_host_array(weights), mask.shape)[mask].astype(np.float64)
     if (bad := ~(np.isfinite(by_entry) & (by_entry >= 0))).any():
         raise task.error(
             f"sample_weight must be finite and not negative. Found {by_entry[bad][0]:g}."
@@ -200,9 +188,11 @@ def _checked_weights(task: Task, weights: Tensor, mask: np.ndarray) -> np.ndarra
 def _checked_width(task: Task, shape: Shape) -> int:
     width = len(task.names)
     if width > 1 and (len(shape) < 2 or shape[-1] != width):
+        is_first = len(shape) > 2 and shape[1] == width
+        hint = " Put the columns last, in the output too: `movedim(1, -1)`." if is_first else ""
         raise task.error(
             f"the label must have shape [rows, ..., {width}], one entry for each column. "
-            f"Found {list(shape)}."
+            f"Found {list(shape)}.{hint}"
         )
     if width == 1 and len(shape) > 1 and shape[-1] != 1:
         raise task.error(f"the label must have 1 column. Found shape {list(shape)}.")

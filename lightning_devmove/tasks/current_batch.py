@@ -27,7 +27,7 @@ class CurrentBatch:
         batch: The step's batch, or the latest that it has passed to `self(...)` or gathered.
         counts: Of `batch`, when it was last followed.
         shown: By task number, the mask that `self.active` has given to `forward`.
-        needed_tasks: Whether each task has a label. Plain lists, which torch.compile can read.
+        needed_tasks: Whether each task's output is needed, in a list that torch.compile can read.
         needed_slots: The same for each slot.
     """
 
@@ -45,7 +45,7 @@ class CurrentBatch:
         self._hold(batch, counts)
 
     def is_unchanged(self, batch: Any, only: int | None = None) -> bool:
-        """Whether `batch` holds the counted labels and sample weights, or one task's."""
+        """Whether `batch` holds the counted labels, masks and sample weights, or one task's."""
         for stamps in self._stamps if only is None else [self._stamps[only]]:
             for path, source, stamp in stamps:
                 if lookup(batch, path) is not source or _stamp(source) != stamp:
@@ -74,7 +74,7 @@ class CurrentBatch:
             or any(argument is part for part in self.batch)
         ):
             return
-        if any(lookup(argument, task.label) is not ABSENT for task in self.tasks.tasks):
+        if any(lookup(argument, path) is not ABSENT for path, _ in self.tasks.label_paths()):
             self.recount_if_changed(argument)
 
     def losses(self, outputs: Any, batch: Any) -> TaskLosses:
@@ -83,27 +83,33 @@ class CurrentBatch:
         self._known_vectors.update(vectors)
         if not self.counts.agrees_with(vectors):
             self._recount(batch, self.counts.slice_masks)
-        return compute_losses(self.counts.restacked(), by_key, dict(self.shown))
+        return compute_losses(self.counts.renewed(), by_key, dict(self.shown), batch)
 
     def _recount(self, batch: Any, masks: SliceMasks | None = None) -> None:
         rounding = self._rounding
         slicing = nullcontext if rounding is None else partial(Unrounded, rounding, batch)
-        counts = count_labels(self.tasks, batch, self._known_vectors, self._padding, slicing, masks)
+        counts = count_labels(
+            self.tasks, batch, self._known_vectors, self._padding, slicing, masks, self.counts.given
+        )
         self._hold(batch, counts)
 
     def _hold(self, batch: Any, counts: LabelCounts) -> None:
         self.batch, self.counts = batch, counts
-        self.needed_slots: list[bool] = (counts.found > 0).tolist()
-        self.needed_tasks: list[bool] = (self.tasks.sum_by_task(counts.found) > 0).tolist()
+        needed = counts.needed
+        self.needed_slots: list[bool] = needed.tolist()
+        self.needed_tasks: list[bool] = (self.tasks.sum_by_task(needed) > 0).tolist()
         self._stamps = [
-            [(task.label, source, _stamp(source))]
+            [] if task.label is None else [(task.label, source, _stamp(source))]
             for task, source in zip(self.tasks.tasks, counts.sources)
         ]
-        for labels in counts.groups:
-            if (path := labels.task.sample_weight) is not None:
-                self._stamps[labels.numbers[0]].append(
-                    (path, labels.weights, _stamp(labels.weights))
-                )
+        for number, fields in counts.fields.items():
+            task = self.tasks.tasks[number]
+            for path, source in (
+                (task.sample_weight, fields.sample_weight),
+                (task.mask, fields.mask),
+            ):
+                if path is not None:
+                    self._stamps[number].append((path, source, _stamp(source)))
 
 
 def _stamp(source: Any) -> Any:

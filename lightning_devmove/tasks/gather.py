@@ -17,7 +17,7 @@ from .labels import any_below, index_of, of_column
 from .losses import TaskLosses, compute_losses, outputs_by_key, vectors_shown_by
 from .task import Task
 from .task_set import TaskSet
-from .tensors import floats_like, index_on
+from .tensors import floats_like, index_on, widest_float
 from .uids import read_uids
 
 Value = TypeVar("Value")
@@ -72,10 +72,10 @@ def gather_losses(
     by_key = outputs_by_key(task_set, outputs)
     vectors = vectors_shown_by(by_key, counts, {})
     if not counts.agrees_with(vectors):
-        counts = count_labels(task_set, batch, vectors)
-    losses = compute_losses(counts, by_key, {})
+        counts = count_labels(task_set, batch, vectors, given_before=counts.given)
+    losses = compute_losses(counts, by_key, {}, batch)
     loss = weigh(losses, counts.divisors, 1.0, combine)
-    return Gathered(zero_through(by_key.values()) if loss is None else loss, losses, batch, uid)
+    return Gathered(zero_through(by_key.values()) if loss is None else loss, losses, uid)
 
 
 def shares_of(numerators: np.ndarray | float, totals: np.ndarray) -> np.ndarray:
@@ -86,16 +86,28 @@ def shares_of(numerators: np.ndarray | float, totals: np.ndarray) -> np.ndarray:
 
 
 def weigh(
-    losses: TaskLosses, totals: np.ndarray, scale: float, combine: Combine | None
+    losses: TaskLosses,
+    totals: np.ndarray,
+    scale: float,
+    combine: Combine | None,
+    device: torch.device | None = None,
 ) -> Tensor | None:
-    """This batch's part of the loss of a step whose divisors are `totals`, times `scale`."""
+    """This batch's part of the loss of a step whose divisors are `totals`, times `scale`.
+
+    With the step's `device`, a batch that has a count but no labels still gives its fraction.
+    """
     counts = losses.counts
     if combine is None:
-        return losses.weighted_sum(shares_of(counts.tasks.weights() * scale, totals))
-    if (sums := losses.sums()) is None:
+        return losses.weighted_sum(shares_of(losses.weights * scale, totals))
+    slots = np.flatnonzero(counts.divisors * losses.weights)
+    if not slots.size:
         return None
-    factors = shares_of(counts.tasks.weights(), totals)
-    slots = np.flatnonzero(counts.divisors)
+    if (sums := losses.sums(only_trained=True)) is None:  # only a count, with no labels yet
+        if device is None:
+            return None
+        sums = torch.zeros(len(totals), dtype=widest_float(device), device=device)
+        sums.requires_grad_()
+    factors = shares_of(losses.weights, totals)
     index = index_on(tuple(slots.tolist()), sums.device)
     shares = LossShares(
         [counts.tasks.names[slot] for slot in slots],
@@ -121,9 +133,9 @@ class Gathered:
         loss: The value to back-propagate. Terms may be added to it.
     """
 
-    def __init__(self, loss: Tensor, losses: TaskLosses, batch: Any, uid: Path | None) -> None:
+    def __init__(self, loss: Tensor, losses: TaskLosses, uid: Path | None) -> None:
         self.loss = loss
-        self._losses, self._batch, self._uid = losses, batch, uid
+        self._losses, self._uid = losses, uid
         self._counts: LabelCounts = losses.counts
         self._rows: dict[int, dict[str, Tensor]] = {}
 
@@ -144,17 +156,17 @@ class Gathered:
     @property
     def uids(self) -> Mapping[str, list[Any]]:
         """The ids of the active rows. Without `uid`, their places in the batch."""
-        return _OnDemand(self._slots, self._uids_of)
+        return _OnDemand(self._labelled, self._uids_of)
 
     @property
     def probs(self) -> Mapping[str, Tensor]:
         """The active rows' probabilities, or values for regression, detached."""
-        return _OnDemand(self._slots, lambda name: self._on_active_rows(name, "probs"))
+        return _OnDemand(self._labelled, lambda name: self._on_active_rows(name, "probs"))
 
     @property
     def golds(self) -> Mapping[str, Tensor]:
         """The active rows' labels."""
-        return _OnDemand(self._slots, lambda name: self._on_active_rows(name, "golds"))
+        return _OnDemand(self._labelled, lambda name: self._on_active_rows(name, "golds"))
 
     def __repr__(self) -> str:
         return f"Gathered(loss={self.loss!r}, tasks={list(self._slots)})"
@@ -164,13 +176,20 @@ class Gathered:
         names = self._counts.tasks.names
         return {names[slot]: slot for slot in np.flatnonzero(self._counts.found).tolist()}
 
+    @cached_property
+    def _labelled(self) -> dict[str, int]:
+        """Less the tasks whose loss `forward` computed, which have no rows."""
+        tasks = self._counts.tasks.tasks
+        without = {tasks[number].name for number in self._counts.unlabelled}
+        return {name: slot for name, slot in self._slots.items() if name not in without}
+
     def _on_active_rows(self, name: str, field: str) -> Tensor:
         number, column = self._counts.tasks.find(name)
         labels = self._counts.of(number)
         assert labels is not None
         if number not in self._rows:
             output, golds = self._losses.align(labels).on_active_rows()
-            self._rows[number] = {"probs": labels.task.probabilities(output), "golds": golds}
+            self._rows[number] = {"probs": labels.task._reported(output), "golds": golds}
         values = self._rows[number][field]
         if column is None or len(labels.shape) == 1:
             return values
@@ -187,7 +206,7 @@ class Gathered:
         path = labels.task.uid or self._uid
         if path is None:
             return rows
-        uids = read_uids(self._batch, parse(path), labels.shape[0])
+        uids = read_uids(self._losses.batch, parse(path), labels.shape[0])
         return [uids[row] for row in rows]
 
 

@@ -12,10 +12,11 @@ import numpy as np
 from torch import Tensor, strided
 
 from ..batches.lookup import ABSENT, lookup
-from ..batches.paths import Parts, nearest, show, text_of
-from ..batches.walk import paths_in
-from .counting import by_position, count_stack, count_task, stacked
+from ..batches.paths import Parts, show, text_of
+from .counting import count_stack, count_task, stacked
+from .extras import required
 from .labels import Labels
+from .layout import LabelFields, by_position
 from .slice_masks import SliceMasks, slice_masks
 from .task import Task
 from .task_set import TaskSet
@@ -34,6 +35,8 @@ class LabelCounts:
     Attributes:
         sources: What the batch holds at each task's label path, or `ABSENT`.
         groups: The labels of the tasks that have some tensor there, alone or in stacks.
+        fields: By task number, for a task with sample weights or a mask: those and its label.
+        given: By task number, the count of each task that is told one, if the batch has it.
         divisors: What the summed loss is divided by.
         padded: The numbers of the tasks whose labels are a sampler's padding.
         other_divisors: By task number, where only an output can tell whether a float label holds
@@ -43,6 +46,8 @@ class LabelCounts:
     tasks: TaskSet
     sources: list[Any]
     groups: list[Labels]
+    fields: dict[int, LabelFields]
+    given: dict[int, float]
     divisors: np.ndarray
     slice_masks: SliceMasks
     padded: Collection[int]
@@ -50,19 +55,35 @@ class LabelCounts:
 
     @cached_property
     def found(self) -> np.ndarray:
-        """The number of labels."""
-        return _by_slot(self.tasks, self.groups, [group.found for group in self.groups])
+        """The number of labels, or for a task without any, its count."""
+        found = _by_slot(self.tasks, self.groups, [group.found for group in self.groups])
+        return _with_counts(self.tasks, found, self.unlabelled) if self.given else found
 
     @property
     def positions(self) -> np.ndarray:
         """The number of places that could have held a label."""
         groups = [group for group in self.groups if group.numbers[0] not in self.padded]
         each = [np.full(len(g.found), g.counted_mask.numel() // len(g.found)) for g in groups]
-        return _by_slot(self.tasks, groups, each)
+        return _with_counts(self.tasks, _by_slot(self.tasks, groups, each), self.unlabelled)
+
+    @property
+    def unlabelled(self) -> dict[int, float]:
+        """The part of `given` for the tasks whose loss `forward` computes."""
+        return {n: count for n, count in self.given.items() if not self.tasks.tasks[n]._has_labels}
+
+    @property
+    def needed(self) -> np.ndarray:
+        """Whether an output is needed: for labels, or for a count whose labels are yet to come."""
+        if not self.given:
+            return self.found > 0
+        awaited = {n: count for n, count in self.given.items() if n not in self._places}
+        return _with_counts(self.tasks, self.found, awaited) > 0
 
     @property
     def has_label_path(self) -> bool:
-        return bool(self.groups) or any(source is not ABSENT for source in self.sources)
+        if self.groups or self.unlabelled:
+            return True
+        return any(source is not ABSENT for source in self.sources)
 
     def of(self, number: int) -> Labels | None:
         """One task's labels by themselves; None if the batch has nothing at its path."""
@@ -96,35 +117,47 @@ class LabelCounts:
         """The same counts for `batch`, which is the counted one after its transfer."""
         tasks = self.tasks.tasks
         sources = [_arrived(t, t.label, old, batch) for t, old in zip(tasks, self.sources)]
-        groups = []
-        for group in self.groups:
-            task, numbers = group.task, group.numbers
-            weights = _arrived(task, task.sample_weight or (), group.weights, batch)
-            is_in_place = (
-                weights is group.weights and sources[numbers[0]] is self.sources[numbers[0]]
+        fields = {
+            number: LabelFields(
+                sources[number],
+                _arrived(tasks[number], tasks[number].sample_weight, old.sample_weight, batch),
+                _arrived(tasks[number], tasks[number].mask, old.mask, batch),
             )
-            if is_in_place or len(numbers) > 1:  # a stack is left to `restacked`
-                groups.append(group)
-            else:
-                label, _ = task._label_and_rows(sources[numbers[0]], self.slice_masks)
-                groups.append(
-                    group.with_tensors(by_position(task, label, group.is_vector), weights)
-                )
-        return replace(self, sources=sources, groups=groups)
+            for number, old in self.fields.items()
+        }
+        moved, groups = replace(self, sources=sources, fields=fields), []
+        for group in self.groups:
+            number = group.numbers[0]
+            is_in_place = sources[number] is self.sources[number]
+            is_stack = len(group.numbers) > 1  # which is left to `renewed`
+            groups.append(group if is_in_place or is_stack else moved._laid_out(group))
+        moved.groups = groups
+        return moved
 
-    def restacked(self) -> LabelCounts:
-        """The same, with each stack made anew if its labels are on a device.
+    def renewed(self) -> LabelCounts:
+        """The same, with each label that is a copy made anew if it is on a device.
 
-        A stack is a copy, and there an edit may leave no trace, so it is made only when it is due.
+        There an edit may leave no trace, so a copy is made when it is due.
         """
         groups = list(self.groups)
         for place, group in enumerate(groups):
             labels = [self.sources[number] for number in group.numbers]
             device = next((label.device for label in labels if not label.is_cpu), None)
-            if len(labels) > 1 and device is not None:
+            if device is None:
+                continue
+            if len(labels) > 1:
                 labels = [to_device(label, device) for label in labels]
                 groups[place] = group.with_tensors(stacked(labels), None)
+            elif group.task._shift or group.numbers[0] in self.fields:
+                groups[place] = self._laid_out(group)
         return self if groups == self.groups else replace(self, groups=groups)
+
+    def _laid_out(self, group: Labels) -> Labels:
+        """One task's counted labels, in the tensors that `sources` and `fields` now hold."""
+        task, number = group.task, group.numbers[0]
+        label, _ = task._label_and_rows(self.sources[number], self.slice_masks)
+        fields = self.fields.get(number) or LabelFields(label)
+        return group.with_tensors(*by_position(task, fields, group.is_vector))
 
     @cached_property
     def _places(self) -> dict[int, tuple[Labels, int]]:
@@ -139,6 +172,7 @@ def count_labels(
     padding: Sequence[Parts] = (),
     slicing: Callable[[], AbstractContextManager[Any]] = nullcontext,
     masks: SliceMasks | None = None,
+    given_before: Mapping[int, float] | None = None,
 ) -> LabelCounts:
     """Count the labels of `batch`. A bad label is an error that names its task.
 
@@ -149,15 +183,16 @@ def count_labels(
         padding: The paths below which labels do not count, since they are a sampler's padding.
         slicing: The context in which the functions of `slices` and `where` run.
         masks: What those functions gave, if they have already run on this batch.
+        given_before: The counts that tasks were told, if the batch has been counted on the host.
     """
     sources, labels = [], {}
     for number, task in enumerate(tasks.tasks):
-        sources.append(source := lookup(batch, task.label))
-        if source is not ABSENT and source is not None:
+        sources.append(source := ABSENT if task.label is None else lookup(batch, task.label))
+        if source is not ABSENT and source is not None and task._has_labels:
             labels[number] = _checked(task, "label", task.label, source)
     if masks is None:
         masks = slice_masks(tasks, batch, labels, slicing) if tasks.has_slices else {}
-    groups, padded, other_divisors = [], [], {}
+    groups, padded, other_divisors, with_fields = [], [], {}, {}
     may_stack = len(labels) >= FEWEST_STACKED and not padding
     stacks = _stacks(tasks, labels) if may_stack else []
     for numbers in stacks:
@@ -166,20 +201,60 @@ def count_labels(
     for number, source in labels.items():
         task = tasks.tasks[number]
         label, rows = task._label_and_rows(source, masks)
-        if padding and any(_is_below(task.label, path) for path in padding):
+        if padding and _is_padding(task, padding):
             padded.append(number)
             rows = np.zeros(label.shape[:1] or 1, dtype=bool)
-        weights = None if task.sample_weight is None else _sample_weights(task, batch)
+        if task.sample_weight is None and task.mask is None:
+            fields = LabelFields(label)
+        else:
+            fields = with_fields[number] = _fields(task, label, batch)
         if task._may_be_vectors(label):
             is_vector = known_vectors.get((number, label.ndim))
-            group, *others = _readings(task, number, label, weights, rows, is_vector)
-            if others:
+            group, *others = _readings(task, number, fields, rows, is_vector)
+            if others and task.count is None:
                 other_divisors[number] = others[0].divisors
         else:
-            group = count_task(task, number, label, weights, rows)
+            group = count_task(task, number, fields, rows, task._is_always_vectors)
         groups.append(group)
-    divisors = _by_slot(tasks, groups, [group.divisors for group in groups])
-    return LabelCounts(tasks, sources, groups, divisors, masks, padded, other_divisors)
+    divisors, given = _by_slot(tasks, groups, [group.divisors for group in groups]), {}
+    if tasks.told_counts:
+        given = _given_counts(tasks, batch, labels, padding, given_before or {})
+        divisors = _with_counts(tasks, divisors, given)
+    return LabelCounts(
+        tasks, sources, groups, with_fields, given, divisors, masks, padded, other_divisors
+    )
+
+
+def _given_counts(
+    tasks: TaskSet,
+    batch: Any,
+    labelled: Collection[int],
+    padding: Sequence[Parts],
+    before: Mapping[int, float],
+) -> dict[int, float]:
+    given = {}
+    for number, count in tasks.told_counts.items():
+        task = tasks.tasks[number]
+        # A mean that `forward` has taken is over the labels as they are now.
+        follows_labels = not task._has_labels and task.label is not None
+        if _is_padding(task, padding):
+            given[number] = 0.0
+        elif number in before and not follows_labels:
+            given[number] = before[number]
+        elif (found := count.read(batch)) is not None:
+            given[number] = float(found)
+        elif number in labelled:
+            where = "from the function" if count.path is None else f"at {show(count.path)}"
+            raise task.error(f"the batch has its label but no count {where}.")
+    return given
+
+
+def _with_counts(tasks: TaskSet, by_slot: np.ndarray, counts: Mapping[int, float]) -> np.ndarray:
+    """`by_slot`, with a count in every slot of each task that has one."""
+    by_slot = by_slot.astype(np.float64) if counts else by_slot
+    for number, count in counts.items():
+        by_slot[tasks.slots(number)] = count
+    return by_slot
 
 
 def _by_slot(tasks: TaskSet, groups: list[Labels], values: list[np.ndarray]) -> np.ndarray:
@@ -201,20 +276,15 @@ def _stacks(tasks: TaskSet, labels: dict[int, Tensor]) -> list[list[int]]:
 
 
 def _readings(
-    task: Task,
-    number: int,
-    label: Tensor,
-    weights: Tensor | None,
-    rows: np.ndarray | None,
-    is_vector: bool | None,
+    task: Task, number: int, fields: LabelFields, rows: np.ndarray | None, is_vector: bool | None
 ) -> list[Labels]:
     """The label counted as `is_vector` says, or in each way that it can be, the likelier first."""
     if is_vector is not None:
-        return [count_task(task, number, label, weights, rows, is_vector)]
-    likely, readings, errors = task._looks_like_vectors(label), [], []
+        return [count_task(task, number, fields, rows, is_vector)]
+    likely, readings, errors = task._looks_like_vectors(fields.label), [], []
     for is_vector in (likely, not likely):
         try:
-            readings.append(count_task(task, number, label, weights, rows, is_vector))
+            readings.append(count_task(task, number, fields, rows, is_vector))
         except ValueError as error:
             errors.append(error)
     if not readings:
@@ -222,33 +292,38 @@ def _readings(
     return readings
 
 
-def _sample_weights(task: Task, batch: Any) -> Tensor:
-    path = task.sample_weight or ()
-    weights = lookup(batch, path)
-    if weights is ABSENT or weights is None:
-        raise task.error(
-            f"the batch has its label but no sample_weight at {show(path)}. "
-            + nearest(path, paths_in(batch))
+def _fields(task: Task, label: Tensor, batch: Any) -> LabelFields:
+    def read(role: str, path: Parts | None) -> Tensor | None:
+        return (
+            None if path is None else _checked(task, role, path, required(task, batch, role, path))
         )
-    return _checked(task, "sample_weight", path, weights)
+
+    return LabelFields(label, read("sample_weight", task.sample_weight), read("mask", task.mask))
 
 
-def _checked(task: Task, role: str, path: Parts, value: Any) -> Tensor:
+def _checked(task: Task, role: str, path: Parts | None, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         if value.layout is strided and not value.is_nested and not value.is_complex():
             return value
         found = f"a {'nested' if value.is_nested else value.layout} tensor of {value.dtype}"
     else:
         found = f"a value of type {type(value).__name__}: join, pad or convert it when collating"
-    raise task.error(f"the {role} at {show(path)} must be a dense, real tensor. Found {found}.")
+    raise task.error(
+        f"the {role} at {show(path or ())} must be a dense, real tensor. Found {found}."
+    )
 
 
-def _is_below(path: Parts, prefix: Parts) -> bool:
-    return all(text_of(a) == text_of(b) for a, b in zip(prefix, path))
+def _is_padding(task: Task, padding: Sequence[Parts]) -> bool:
+    """Whether the task's label lies below one of these paths; without one, the whole batch."""
+    path = task.label or ()
+    return any(
+        len(prefix) <= len(path) and all(text_of(a) == text_of(b) for a, b in zip(prefix, path))
+        for prefix in padding
+    )
 
 
-def _arrived(task: Task, path: Parts, source: Any, moved: Any) -> Any:
-    if not isinstance(source, Tensor):
+def _arrived(task: Task, path: Parts | None, source: Any, moved: Any) -> Any:
+    if path is None or not isinstance(source, Tensor):
         return source
     arrived = lookup(moved, path)
     if arrived.itemsize < source.itemsize:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .task import Shape, Task, same_up_to_trailing_one
+from .task import Task
 from .tensors import is_present, to_device, to_host_array
 
 Array = TypeVar("Array", np.ndarray, Tensor)
@@ -35,7 +35,7 @@ class Labels:
         highest: The greatest label of each task, to be held against its output's classes.
         entry_count: The sum of `found`.
         is_vector: Whether each label is a vector, as a soft label is.
-        weights: Sample weights, as the batch holds them.
+        weights: Sample weights, which broadcast against the positions.
         rows: The only rows that may have entries; None for all.
     """
 
@@ -129,6 +129,10 @@ class Labels:
         """The entries of a tensor whose leading dimensions are the positions."""
         return take(tensor, self.counted_mask.ndim, self.index)
 
+    def by_entry(self, weights: Tensor) -> Tensor:
+        """A loss's own weights, which broadcast against the positions, at each entry."""
+        return self.pick(self.spread(weights))
+
     def scatter(self, values: Tensor) -> Tensor:
         """The reverse of `pick`, with 0 at the holes."""
         if self.index is not None:
@@ -148,8 +152,7 @@ class Labels:
     def weight_by_position(self) -> Tensor | None:
         if self.weights is None:
             return None
-        weights = to_device(self.weights.detach(), self.label.device)
-        return spread_sample_weights(self.task, weights, self.shape).broadcast_to(self.shape)
+        return to_device(self.weights, self.label.device).broadcast_to(self.shape)
 
     def host_mask(self, column: int | None = None) -> np.ndarray:
         return of_column(to_host_array(self.counted_mask), column)
@@ -173,7 +176,7 @@ def find_entries(task: Task, label: Any, is_vector: bool, rows: np.ndarray | Non
     """The mask of a host array, or of a tensor on any device."""
     mask = is_present(label, task.ignore_index)
     if is_vector:
-        mask = mask.any(-1)
+        mask = any_below(mask, 1) if task._is_by_row else mask.any(-1)
     if rows is not None:
         kept: Any = to_device(rows, mask.device) if isinstance(mask, Tensor) else rows
         mask &= along_rows(kept, mask.ndim)
@@ -190,18 +193,6 @@ def sum_by_column(values: Array, width: int, is_stack: bool, **options: Any) -> 
 
 def columns_of(index: np.ndarray, width: int) -> np.ndarray:
     return index - index // width * width  # several times faster than `%`
-
-
-def spread_sample_weights(task: Task, weights: Array, shape: Shape) -> Array:
-    """Sample weights in a shape that broadcasts against the positions."""
-    if same_up_to_trailing_one(tuple(weights.shape), tuple(shape)):
-        return weights.reshape(shape)
-    if weights.shape in (shape[:1], (shape[0], 1)):
-        return along_rows(weights, len(shape))
-    raise task.error(
-        f"sample_weight must have one value for each row, [{shape[0]}], or for each "
-        f"label, {list(shape)}. Found shape {list(weights.shape)}."
-    )
 
 
 def index_of(mask: Tensor, count: int) -> Tensor:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +12,14 @@ import torch
 from torch import Tensor
 
 from .counting import LARGE_LABEL
+from .extras import at_entries, extras_for
 from .label_counts import LabelCounts
-from .labels import Labels, any_below, index_of, take
+from .labels import Labels, along_rows, any_below, index_of, take
+from .own_loss import call_loss
+from .shapes import kind_that_fits
 from .task import Task
 from .task_set import TaskSet
-from .tensors import at_least_float32, floats_like, index_on, to_host_array, widest_float
+from .tensors import at_least_float32, floats_like, index_on, to_device, to_host_array, widest_float
 
 # Below this many values, a device gains more from fewer kernels than from fewer entries.
 SMALL_OUTPUT = 1 << 22
@@ -46,6 +51,9 @@ class AlignedOutput(NamedTuple):
             picked = take(output, len(labels.shape) - dims + 1, self._index_in_selection())
         return at_least_float32(picked), labels.pick(labels.label)
 
+    def detached(self) -> AlignedOutput:
+        return self._replace(output=self.output.detach())
+
     def on_active_rows(self) -> tuple[Tensor, Tensor]:
         """The detached output and label on the rows that have any entry."""
         labels, output, dims = self.labels, self.output.detach(), self.selected_dims
@@ -73,19 +81,30 @@ class Part(NamedTuple):
     slots: np.ndarray
 
 
-class TaskLosses(NamedTuple):
-    """One batch's losses. `joined` is None if it has no label at all."""
+@dataclass(eq=False, slots=True)
+class TaskLosses:
+    """One batch's losses.
+
+    Attributes:
+        weights: The tasks' weights by slot, or one number for all.
+        joined: The losses of all tasks; None if the batch has no label at all.
+        trained: The same without what has weight 0, which backward must not enter.
+    """
 
     counts: LabelCounts
     outputs: Outputs
     shown: ShownMasks
+    batch: Any
+    weights: np.ndarray | float
     joined: Part | None
+    trained: Part | None
+    _decoded: dict[int, tuple[Any, Any]] = field(default_factory=dict)
 
     def weighted_sum(self, factors: np.ndarray) -> Tensor | None:
-        """The sum of all losses, each times its slot's factor."""
-        if self.joined is None:
+        """The sum of the trained losses, each times its slot's factor."""
+        if self.trained is None:
             return None
-        losses, slots = self.joined
+        losses, slots = self.trained
         if len(slots) == 1:
             return losses.squeeze(0) * factors.item(slots[0])
         by_loss = floats_like(factors.take(slots), losses)
@@ -94,11 +113,11 @@ class TaskLosses(NamedTuple):
             losses.dot(by_loss) if len(slots) <= _MOST_ENTRIES_FOR_DOT else (losses * by_loss).sum()
         )
 
-    def sums(self, detached: bool = False) -> Tensor | None:
+    def sums(self, *, detached: bool = False, only_trained: bool = False) -> Tensor | None:
         """Each slot's summed loss."""
-        if self.joined is None:
+        if (part := self.trained if only_trained else self.joined) is None:
             return None
-        (losses, slots), size = self.joined, len(self.counts.tasks)
+        (losses, slots), size = part, len(self.counts.tasks)
         losses = losses.detach() if detached else losses
         if len(slots) == size and (size == 1 or (np.diff(slots) == 1).all()):
             return losses
@@ -111,6 +130,17 @@ class TaskLosses(NamedTuple):
 
     def align(self, labels: Labels) -> AlignedOutput:
         return _checked_alignment(labels, self.outputs, self.shown)
+
+    def decoded(self, labels: Labels) -> tuple[Any, Any]:
+        """Of a task by row, the active rows' predictions and golds, as tensors or lists."""
+        task, number = labels.task, labels.numbers[0]
+        if number not in self._decoded:
+            output, golds = self.align(labels).detached().entries()
+            if task.gold is not None:
+                golds = at_entries(labels, self.batch, "gold", task.gold)
+            extras = extras_for(labels, self.batch, task.decode)
+            self._decoded[number] = task._decoded(output, extras), golds
+        return self._decoded[number]
 
 
 def outputs_by_key(tasks: TaskSet, outputs: Any) -> Outputs:
@@ -150,31 +180,60 @@ def vectors_shown_by(
     return found
 
 
-def compute_losses(counts: LabelCounts, outputs: Outputs, shown: ShownMasks) -> TaskLosses:
-    parts = []
+def compute_losses(
+    counts: LabelCounts, outputs: Outputs, shown: ShownMasks, batch: Any
+) -> TaskLosses:
+    tasks = counts.tasks
+    weights = tasks.weights()
+    has_zero = weights == 0 if isinstance(weights, float) else not weights.all()
+    is_trained = np.broadcast_to(weights != 0, len(tasks)) if has_zero else None
+    alignments = []
     for labels in counts.groups:
         if not labels.entry_count:
             continue
         if len(labels.numbers) == 1:
-            parts.append(_part(counts.tasks, _checked_alignment(labels, outputs, shown)))
+            alignments.append(_checked_alignment(labels, outputs, shown))
+        elif is_trained is None or is_trained[tasks.slots_of(labels.numbers)].all():
+            alignments += _align_stack(counts, labels, outputs, shown)
         else:
-            parts += [
-                _part(counts.tasks, aligned)
-                for aligned in _align_stack(counts, labels, outputs, shown)
-            ]
-    if len(parts) > 1:
-        losses = torch.cat([part.losses.to(parts[0].losses.device) for part in parts])
-        parts = [Part(losses, np.concatenate([part.slots for part in parts]))]
-    return TaskLosses(counts, outputs, shown, parts[0] if parts else None)
+            alignments += _align_members(counts, labels, outputs, shown)
+    parts = [_part(tasks, aligned, batch) for aligned in alignments]
+    if counts.given:
+        parts += [_given_part(tasks, n, c, outputs) for n, c in counts.unlabelled.items() if c]
+    joined = trained = _joined(parts)
+    if is_trained is not None:
+        kept = [part for part in parts if is_trained[part.slots].all()]
+        for aligned, part in zip(alignments, parts):
+            if is_trained[part.slots].any() and not is_trained[part.slots].all():
+                by_column = is_trained[tasks.slots(aligned.labels.numbers[0])]
+                kept.append(_part(tasks, aligned, batch, by_column))
+        trained = _joined(kept)
+    return TaskLosses(counts, outputs, shown, batch, weights, joined, trained)
 
 
-def _part(tasks: TaskSet, aligned: AlignedOutput) -> Part:
+def _joined(parts: list[Part]) -> Part | None:
+    if len(parts) <= 1:
+        return parts[0] if parts else None
+    losses = torch.cat([part.losses.to(parts[0].losses.device) for part in parts])
+    return Part(losses, np.concatenate([part.slots for part in parts]))
+
+
+def _given_part(tasks: TaskSet, number: int, count: float, outputs: Outputs) -> Part:
+    """The loss that `forward` has computed for a task without labels."""
+    task = tasks.tasks[number]
+    summed = task._summed_loss(at_least_float32(_output(task, outputs)), count)
+    return Part(summed.unsqueeze(0), tasks.slots_of([number]))
+
+
+def _part(
+    tasks: TaskSet, aligned: AlignedOutput, batch: Any, only_columns: np.ndarray | None = None
+) -> Part:
     """The losses of one task or stack: summed by column, or on the host one for each entry."""
     labels = aligned.labels
     slots = tasks.slots_of(labels.numbers)
-    if _prefers_masking(aligned):
+    if only_columns is None and _prefers_masking(aligned):
         return Part(labels.sum_by_column(_masked_losses(aligned)), slots)
-    losses = _picked_losses(aligned)
+    losses = _picked_losses(aligned, batch, only_columns)
     if len(slots) == 1:
         return Part(losses.sum(0, keepdim=True), slots)
     if losses.is_cpu:
@@ -195,7 +254,7 @@ def _prefers_masking(aligned: AlignedOutput) -> bool:
         is_quicker = is_mostly_labelled and size >= LARGE_LABEL
     else:  # picking most of many logits would also take more memory than plain cross-entropy
         is_quicker = is_mostly_labelled
-    return is_quicker and not selected_dims and labels.task._has_elementwise_loss
+    return is_quicker and not selected_dims and labels.task._can_mask_after_loss
 
 
 def _masked_losses(aligned: AlignedOutput) -> Tensor:
@@ -210,20 +269,17 @@ def _masked_losses(aligned: AlignedOutput) -> Tensor:
     return losses
 
 
-def _picked_losses(aligned: AlignedOutput) -> Tensor:
-    """The loss at each entry."""
+def _picked_losses(aligned: AlignedOutput, batch: Any, only_columns: np.ndarray | None) -> Tensor:
+    """The loss at each entry; outside `only_columns`, 0 and no gradient, whatever the output."""
     labels, task = aligned.labels, aligned.labels.task
     output, label = aligned.entries()
-    losses = task._losses(output, label, lambda weights: labels.pick(labels.spread(weights)))
-    if not isinstance(losses, Tensor) or losses.shape[:1] != (labels.entry_count,):
-        found = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
-        raise task.error(
-            f"the loss must be unreduced, one value for each of the {labels.entry_count} labels "
-            f"(reduction='none'). Found {found}."
-        )
-    losses = at_least_float32(losses)
-    if losses.ndim > 1:
-        losses = losses.flatten(1).sum(1)
+    if only_columns is not None:
+        is_kept = to_device(only_columns[labels.columns()], output.device)
+        output = output.where(along_rows(is_kept, output.ndim), output.detach())
+    extras = extras_for(labels, batch, task._loss_function) if task.extras else {}
+    losses = task._losses(output, label, labels.by_entry, partial(call_loss, labels, extras))
+    if only_columns is not None:
+        losses = losses.where(is_kept, 0)
     if (weights := labels.weight_by_position()) is not None:
         losses = losses * labels.pick(weights).to(losses.dtype)
     return losses
@@ -238,6 +294,12 @@ def _align_stack(
     output = stack.task._stack_outputs(given, stack.shape[1], stack.highest)
     if output is not None:
         return [AlignedOutput(stack.on(output), output)]
+    return _align_members(counts, stack, outputs, shown)
+
+
+def _align_members(
+    counts: LabelCounts, stack: Labels, outputs: Outputs, shown: ShownMasks
+) -> list[AlignedOutput]:
     members = map(counts.of, stack.numbers)
     return [_checked_alignment(one, outputs, shown) for one in members if one and one.entry_count]
 
@@ -247,9 +309,11 @@ def _checked_alignment(labels: Labels, outputs: Outputs, shown: ShownMasks) -> A
     output = _output(task, outputs)
     aligned = _align(labels.on(output), output, shown)
     if aligned is None:
+        label = labels.label.movedim(-1, task._vector_dim) if labels.is_vector else labels.label
         raise task.error(
             f"the output must have {task._expected_output(labels.shape)}. "
-            f"Found {list(output.shape)} for a label of shape {list(labels.label.shape)}."
+            f"Found {list(output.shape)} for a label of shape {list(label.shape)}. "
+            + kind_that_fits(output.shape, label)
         )
     task._check_output(aligned.output, labels.label if labels.is_vector else labels.highest[0])
     return aligned
@@ -282,7 +346,8 @@ def _output(task: Task, outputs: Outputs) -> Tensor:
     output = outputs.get(task.output)
     if output is None:
         raise task.error(
-            f"the batch has labels for it, so the outputs must hold {task.output!r}. "
+            f"the batch has {'labels' if task._has_labels else 'a count'} for it, so the outputs "
+            f"must hold {task.output!r}. "
             f"Found {[key for key, value in outputs.items() if value is not None][:20]}."
         )
     if not isinstance(output, Tensor) or not output.is_floating_point():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from .task import Pick, Shape, Task, built_in, same_up_to_trailing_one
+from .shapes import Shape, same_but_for_ones
+from .task import CallLoss, Pick, Task, built_in
 from .tensors import Constant, index_on, to_host_array
 
 _IGNORED_BY_TORCH = -100
 # Past this many logits a task, copying them costs more than stacking saves.
 _MOST_STACKED_LOGITS = 16384
+_USUAL_MISSING_CLASSES = (255, 999, 9999, 65535)
 
 
 class MulticlassTask(Task):
@@ -27,7 +30,16 @@ class MulticlassTask(Task):
         class_weight: As `weight` in `torch.nn.CrossEntropyLoss`.
         label_smoothing: As in `torch.nn.CrossEntropyLoss`.
         class_dim: -1, or 1 for logits `[N, C, ...]`, as in segmentation.
+        shift: Position t of the output answers the label at t + shift, along dimension 1. A
+            causal language model takes 1.
+        classes: The classes' names, for per-class scores and collected predictions.
         **kwargs: See `Task`.
+
+    Example:
+        >>> from lightning_devmove import gather_losses
+        >>> batch = {"labels": torch.tensor([[3, 1, 2, -100]])}
+        >>> gather_losses([MulticlassTask("labels", shift=1)], torch.zeros(1, 4, 5), batch).counts
+        {'labels': 2}
     """
 
     def __init__(
@@ -37,15 +49,23 @@ class MulticlassTask(Task):
         class_weight: Sequence[float] | Tensor | None = None,
         label_smoothing: float = 0.0,
         class_dim: int = -1,
+        shift: int = 0,
+        classes: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(name, **kwargs)
-        self.class_weight = None if class_weight is None else Constant(class_weight)
+        self.class_weight: Constant | None = None
+        if class_weight is not None:
+            self.class_weight = Constant(self._numbers("class_weight", class_weight))
         self.label_smoothing = label_smoothing
         self.class_dim = class_dim
+        self._shift = shift
+        self.classes = None if classes is None else self._checked_names("classes", classes)
+        if type(shift) is not int or shift < 0:
+            raise self.error(f"shift must be a whole number from 0 up. Found {shift!r}.")
         if class_dim not in (-1, 1):
             raise self.error(f"class_dim must be -1 or 1. Found {class_dim!r}.")
-        if not 0 <= label_smoothing <= 1:
+        if not isinstance(label_smoothing, Real) or not 0 <= label_smoothing <= 1:
             raise self.error(f"label_smoothing must be from 0 to 1. Found {label_smoothing!r}.")
         if self.loss is not None and label_smoothing:
             raise self.error("label_smoothing belongs to the built-in loss. Pass it or loss=.")
@@ -61,9 +81,11 @@ class MulticlassTask(Task):
     def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
         return self._cross_entropy(output, label, "none")
 
+    @built_in
     def probabilities(self, output: Tensor) -> Tensor:
         return output.softmax(-1)
 
+    @built_in
     def predictions(self, probabilities: Tensor) -> Tensor:
         return probabilities.argmax(-1)
 
@@ -92,7 +114,7 @@ class MulticlassTask(Task):
             output = output.movedim(1, -1)
         if shape is None or output.shape[:-1] == shape:
             return output
-        fits = same_up_to_trailing_one(output.shape[:-1], shape)
+        fits = same_but_for_ones(output.shape[:-1], shape)
         return output.reshape(*shape, output.shape[-1]) if fits else None
 
     @property
@@ -129,7 +151,8 @@ class MulticlassTask(Task):
         return is_plain and super()._is_counted_by_extremes(label)
 
     def _has_own_options(self) -> bool:
-        return self.class_weight is not None or self.label_smoothing > 0
+        options = self.label_smoothing, self._shift, self.classes
+        return self.class_weight is not None or any(options)
 
     def _check_output(self, output: Tensor, labels: Tensor | float) -> None:
         classes = output.shape[-1]
@@ -142,7 +165,16 @@ class MulticlassTask(Task):
     def _check_classes(self, highest: float, classes: int) -> None:
         """On the host, since on a GPU a class out of range is an assert that kills the process."""
         if highest >= classes:
-            raise self._not_a_label(highest, f"one of {classes} classes, from 0 to {classes - 1}")
+            hint = "The output must be logits, one for each class, and not hidden states."
+            if highest in _USUAL_MISSING_CLASSES:
+                hint += f" If {highest:g} means missing, pass ignore_index={highest:g}."
+            requirement = f"one of {classes} classes, from 0 to {classes - 1}"
+            raise self._not_a_label(highest, requirement, hint)
+        if self.classes is not None and len(self.classes) != classes:
+            raise self.error(
+                f"classes must name each of the output's {classes} classes. "
+                f"Found {len(self.classes)} names."
+            )
         if classes < 2:
             raise self.error("the output must have 2 or more classes. Found 1; see BinaryTask.")
         if self.class_weight is not None and len(self.class_weight.host) != classes:
@@ -157,9 +189,9 @@ class MulticlassTask(Task):
             output, label, weight, reduction=reduction, label_smoothing=self.label_smoothing
         )
 
-    def _losses(self, output: Tensor, label: Tensor, pick: Pick) -> Tensor:
+    def _losses(self, output: Tensor, label: Tensor, pick: Pick, call: CallLoss) -> Tensor:
         label = label.long() if label.ndim == 1 else label.to(output.dtype)
-        losses = super()._losses(output, label, pick)
+        losses = super()._losses(output, label, pick, call)
         if self.loss is None or self.class_weight is None or losses.shape != output.shape[:1]:
             return losses
         weight = self.class_weight.like(output)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from numbers import Real
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -14,11 +17,16 @@ from torchmetrics import Metric, MetricCollection
 
 from ..batches.paths import Parts, parse
 from ..remembered import RemembersArguments
+from .count import Count, CountLike
+from .loss_objects import place_buffers
+from .shapes import Shape
 
-Shape = tuple[int, ...]
+PathLike = str | int | tuple[str | int, ...]
 RowMarker = Callable[[Any], Any]
 # Maps a tensor that broadcasts to the label onto the positions whose losses are computed.
 Pick = Callable[[Tensor], Tensor]
+# Calls a loss function on tensors of entries, with its extras, and by column where it must be.
+CallLoss = Callable[..., Tensor]
 Method = TypeVar("Method")
 
 _BUILT_IN: set[Any] = set()
@@ -29,7 +37,8 @@ def built_in(method: Method) -> Method:
 
     A marked `default_loss` treats each entry apart, so holes can be masked after it. A marked
     `check_labels` accepts zero and needs only the labels' range. A marked `align` goes by shapes
-    alone. The mark is on the function, so a subclass keeps the short cuts of all that it inherits.
+    alone, and marked `probabilities` and `predictions` are the usual ones of their kind. The mark
+    is on the function, so a subclass keeps the short cuts of all that it inherits.
     """
     _BUILT_IN.add(method)
     return method
@@ -52,10 +61,16 @@ class Task(RemembersArguments):
         columns: One task for each entry of the label's last dimension, named `<name>/<column>`.
         weight: The task's factor in the loss: a number, or one for each column.
         ignore_index: A value that marks a missing label, as NaN always does.
-        loss: `loss(output, label)` for `n` labelled entries, returning `n` losses.
+        mask: The path of a mask, in which False or 0 marks a missing label. It has the label's
+            shape, or its leading dimensions.
+        loss: `loss(output, label)` for `n` labelled entries of one column, returning `n` losses.
+        extras: By keyword, the paths of further fields. They are picked as the labels are, and
+            passed to the loss and to each metric that has a parameter of that name.
         metrics: torchmetrics metrics by name. They are copied, never updated.
-        sample_weight: The path of weights, one for each row or each label.
+        sample_weight: The path of weights, one for each row or each label. 0 marks a missing label.
         average_over: Whether the summed loss is divided by "labels" or by active "rows".
+        count: The divisor, in place of that: the path of labels or of one number, or a function
+            of the host batch. The labels may then be made or changed anywhere.
         slices: Functions by name that mark rows of a host batch, to be scored apart.
         uid: The path of the rows' ids, if the rows are not the data set's, but nodes or boxes.
         where: A function that marks the only rows of a host batch on which the task is active.
@@ -65,55 +80,65 @@ class Task(RemembersArguments):
         self,
         name: str,
         *,
-        label: str | int | tuple[str | int, ...] | None = None,
+        label: PathLike | None = None,
         output: str | int | None = None,
         columns: Sequence[str] | None = None,
         weight: float | Sequence[float] = 1.0,
         ignore_index: float | None = -100,
-        loss: nn.Module | Callable[[Tensor, Tensor], Tensor] | None = None,
+        mask: PathLike | None = None,
+        loss: nn.Module | Callable[..., Tensor] | None = None,
+        extras: Mapping[str, PathLike] | None = None,
         metrics: Mapping[str, Metric] | None = None,
-        sample_weight: str | int | tuple[str | int, ...] | None = None,
+        sample_weight: PathLike | None = None,
         average_over: Literal["labels", "rows"] = "labels",
+        count: CountLike | None = None,
         slices: Mapping[str, RowMarker] | None = None,
         where: RowMarker | None = None,
-        uid: str | int | tuple[str | int, ...] | None = None,
+        uid: PathLike | None = None,
     ) -> None:
         if not isinstance(name, str):
             raise TypeError(f"A task's name must be a string. Found {name!r}.")
         self.name = name
-        self.label: Parts = (name,) if label is None else parse(label)
+        self.label: Parts | None = self._path("label", label) or (name,)
         self.output = name if output is None else output
-        self.columns = None if columns is None else self._checked_columns(columns)
+        self.columns = None if columns is None else self._checked_names("columns", columns)
         self.names = (name,) if self.columns is None else tuple(f"{name}/{c}" for c in self.columns)
         self.weight = weight
         self.ignore_index = ignore_index
+        self.mask = self._path("mask", mask)
         self.loss = loss
-        self.metrics = self._checked_metrics({} if metrics is None else metrics)
-        self.sample_weight = None if sample_weight is None else parse(sample_weight)
+        self.metrics: dict[str, Any] = {} if metrics is None else self._checked_metrics(metrics)
+        self.sample_weight = self._path("sample_weight", sample_weight)
         self.average_over = average_over
-        self.slices = dict(slices or {})
+        self.count = None if count is None else Count(f"Task {name!r}", count, 0, ignore_index)
+        self.slices = {} if slices is None else self._checked_slices(slices)
         self.where = where
-        self.uid = None if uid is None else parse(uid)
-        if isinstance(label, str) and {"*", "**"} & set(self.label):
+        self.uid = self._path("uid", uid)
+        if ignore_index is not None and not isinstance(ignore_index, (int, Real)):
             raise self.error(
-                f"label must be the path of one tensor, without wildcards. Found {label!r}. Join "
-                "such labels in the collate function or on_before_batch_transfer."
+                f"ignore_index must be one number or None. Found {ignore_index!r}. To leave out "
+                "several values, put a mask in the batch and pass its path as mask=."
             )
         if average_over not in ("labels", "rows"):
             raise self.error(f"average_over must be 'labels' or 'rows'. Found {average_over!r}.")
         if loss is not None and (isinstance(loss, type) or not callable(loss)):
             raise self.error(f"loss must be a function or a loss object. Found {loss!r}.")
-        if clash := self.slices.keys() & set(self.columns or ()):
-            raise self.error(f"slices and columns need different names. Found {sorted(clash)}.")
+        if where is not None and not callable(where):
+            raise self.error(
+                f"where must be a function of the batch. Found {where!r}. For a path, use mask=."
+            )
+        self.extras = {} if extras is None else self._checked_extras(extras)
 
     def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
         """The `[n]` losses of `n` labelled entries. `output` is float32 or wider."""
         raise self.error("it has no loss. Pass loss=, or override default_loss.")
 
+    @built_in
     def probabilities(self, output: Tensor) -> Tensor:
         """What metrics and collected predictions see in place of the raw output."""
         return output
 
+    @built_in
     def predictions(self, probabilities: Tensor) -> Tensor:
         return probabilities
 
@@ -136,7 +161,7 @@ class Task(RemembersArguments):
 
     @weight.setter
     def weight(self, weight: float | Sequence[float]) -> None:
-        values = np.asarray(weight, dtype=np.float64)
+        values = np.asarray(weight if type(weight) is float else self._numbers("weight", weight))
         if values.shape not in ((), (len(self.names),)):
             raise self.error(
                 f"weight must be one number, or one for each of its {len(self.names)} columns. "
@@ -155,7 +180,18 @@ class Task(RemembersArguments):
 
     # The engine asks a task three things, and never its type. First: what do its labels count?
 
+    # False if `forward` computes the loss, and the labels, if any, are only counted.
+    _has_labels = True
+    # True if a whole row is one entry, whatever its shape.
+    _is_by_row = False
+    _is_always_vectors = False
     _vector_dim = -1
+    _shift = 0
+
+    def _exact_paths(self) -> list[Parts]:
+        """What it reads from the batch, which no cast may narrow."""
+        paths = self.label, self.mask, self.sample_weight, self.uid, *self.extras.values()
+        return [path for path in paths if path is not None]
 
     def _label_and_rows(
         self, source: Tensor, slice_masks: Mapping[RowMarker, np.ndarray]
@@ -184,7 +220,9 @@ class Task(RemembersArguments):
 
     def _stack_key(self, label: Tensor) -> Hashable | None:
         """What tasks must share to be computed as one; None for a task that stays alone."""
-        if self.loss or self.columns or self.sample_weight or self.where or self.slices:
+        if self.loss is not None or self.columns or self.where or self.slices:
+            return None
+        if self.sample_weight or self.mask or self.count:
             return None
         shape, kind = label.shape, type(self)
         methods = kind.default_loss, kind.check_labels, kind.align
@@ -200,20 +238,38 @@ class Task(RemembersArguments):
 
     # Second: what is its loss?
 
+    # Set once its own loss has been seen to look across entries, and so needs a call a column.
+    _loss_pools_entries = False
+
     @property
-    def _has_elementwise_loss(self) -> bool:
+    def _has_built_in_loss(self) -> bool:
         return self.loss is None and is_built_in(type(self).default_loss)
+
+    @property
+    def _can_mask_after_loss(self) -> bool:
+        return self._has_built_in_loss
+
+    @property
+    def _takes_several_outputs(self) -> bool:
+        """Whether its loss may want several values for each label, which are no classes."""
+        return False
+
+    @property
+    def _loss_function(self) -> Callable[..., Tensor]:
+        return self.default_loss if self.loss is None else self.loss
 
     def _check_output(self, output: Tensor, labels: Tensor | float) -> None:
         """Raise if an aligned output cannot answer vector labels, or a greatest label."""
 
-    def _losses(self, output: Tensor, label: Tensor, pick: Pick) -> Tensor:
+    def _losses(self, output: Tensor, label: Tensor, pick: Pick, call: CallLoss) -> Tensor:
         """The unreduced losses, before sample weights."""
-        if self.loss is None:
-            return self.default_loss(output, label)
         if isinstance(self.loss, nn.Module):
-            self._place_loss(self.loss, output)
-        return self.loss(output, label)
+            place_buffers(self.loss, output)
+        return call(self._loss_function, output, label)
+
+    def _summed_loss(self, output: Tensor, count: float) -> Tensor:
+        """Of a task without labels, in a batch with that count."""
+        raise NotImplementedError
 
     def _masked_losses(
         self, output: Tensor, label: Tensor, mask: Tensor | None, spread: Pick, may_sum: bool
@@ -223,13 +279,14 @@ class Task(RemembersArguments):
         With `may_sum`, their sum will do.
         """
         if mask is None:
-            return self._losses(output, label, spread)
+            return self._losses(output, label, spread, _call)
         label = label.to(output.dtype)
         if output.is_cpu and math.isfinite(output.detach().sum()):
             # There, multiplying is several times quicker than `where`.
             factor = mask.to(output.dtype)
-            return self._losses(output * factor, label.nan_to_num() * factor, spread) * factor
-        return self._losses(output.where(mask, 0), label.where(mask, 0), spread) * mask
+            cleaned = output * factor, label.nan_to_num() * factor
+            return self._losses(*cleaned, spread, _call) * factor
+        return self._losses(output.where(mask, 0), label.where(mask, 0), spread, _call) * mask
 
     def _stack_outputs(
         self, outputs: list[Tensor | None], rows: int, highest: list[float]
@@ -250,6 +307,20 @@ class Task(RemembersArguments):
 
     # Third: what do its metrics see?
 
+    # The names of its classes, if it has any.
+    classes: tuple[str, ...] | None = None
+    # The path of what metrics take for the truth, if that is not the label.
+    gold: Parts | None = None
+    decode: Callable[..., Any] | None = None
+
+    def _reported(self, output: Tensor, pick: Pick | None = None) -> Tensor:
+        """The probabilities of entries, given with their `pick`, or else of whole rows."""
+        return self.probabilities(output)
+
+    def _decoded(self, output: Tensor, extras: Mapping[str, Any]) -> Any:
+        """Of a task by row, each row's prediction."""
+        raise NotImplementedError
+
     def _for_metrics(self, probabilities: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
         return probabilities, label
 
@@ -258,30 +329,66 @@ class Task(RemembersArguments):
     def _expected_output(self, shape: Shape) -> str:
         return f"a shape that starts with {list(shape)}"
 
-    def _not_a_label(self, value: Any, requirement: str) -> ValueError:
-        hint = f" If that means missing, pass ignore_index={value:g}."
+    def _not_a_label(self, value: Any, requirement: str, hint: str | None = None) -> ValueError:
+        if hint is None and math.isfinite(value):
+            hint = f"If that means missing, pass ignore_index={value:g}."
         return self.error(
             f"a label must be {requirement}, or missing (NaN or ignore_index="
-            f"{self.ignore_index}). Found {value:g}." + (hint if math.isfinite(value) else "")
+            f"{self.ignore_index}). Found {value:g}. {hint or ''}".rstrip()
         )
 
-    def _place_loss(self, loss: nn.Module, output: Tensor) -> None:
-        """A task is no submodule, so a loss's class weights do not follow the model unaided."""
-        wanted = output.device, output.dtype
-        if any(b.is_floating_point() and (b.device, b.dtype) != wanted for b in loss.buffers()):
-            with torch.inference_mode(False):
-                for module in loss.modules():
-                    for name, buffer in list(module.named_buffers(recurse=False)):
-                        if buffer.is_floating_point():
-                            setattr(module, name, buffer.to(*wanted))
+    def _path(self, argument: str, path: Any) -> Parts | None:
+        if path is None:
+            return None
+        if isinstance(path, bool) or not isinstance(path, (str, int, tuple, list)):
+            raise self.error(f"{argument} must be a path in the batch. Found {path!r:.80}.")
+        parts = parse(tuple(path) if isinstance(path, list) else path)
+        if isinstance(path, str) and {"*", "**"} & set(parts):
+            raise self.error(
+                f"{argument} must be the path of one tensor, without wildcards. Found {path!r}. "
+                "Join such tensors in the collate function or on_before_batch_transfer."
+            )
+        return parts
 
-    def _checked_columns(self, columns: Sequence[str]) -> tuple[str, ...]:
-        if isinstance(columns, (str, int, set)) or len(columns) == 0:
-            raise self.error(f"columns must be a list of names. Found {columns!r}.")
-        names = tuple(map(str, columns))
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            raise self.error(f"column names must be unique. Found duplicate {repeated[0]!r}.")
+    def _numbers(self, argument: str, values: Any) -> np.ndarray:
+        try:
+            array = np.asarray(values.tolist() if isinstance(values, Tensor) else values)
+        except ValueError:  # lists of different lengths
+            array = np.asarray(None)
+        if array.dtype.kind not in "biuf":
+            raise self.error(
+                f"{argument} must be a number or a list of numbers. Found {values!r:.80}."
+            )
+        return array.astype(np.float64)
+
+    def _checked_names(self, argument: str, given: Sequence[str]) -> tuple[str, ...]:
+        if isinstance(given, (str, int, set)) or len(given) == 0:
+            raise self.error(f"{argument} must be a list of names. Found {given!r}.")
+        names = tuple(map(str, given))
+        if len(set(names)) < len(names):
+            repeated = Counter(names).most_common(1)[0][0]
+            raise self.error(f"{argument} must have unique names. Found duplicate {repeated!r}.")
         return names
+
+    def _checked_slices(self, slices: Any) -> dict[str, RowMarker]:
+        if not isinstance(slices, Mapping) or not all(map(callable, slices.values())):
+            raise self.error(
+                f"slices must be a dict of functions that mark a batch's rows. Found {slices!r}."
+            )
+        if clash := slices.keys() & set(self.columns or ()):
+            raise self.error(f"slices and columns need different names. Found {sorted(clash)}.")
+        return dict(slices)
+
+    def _checked_extras(self, extras: Any) -> dict[str, Parts]:
+        if not isinstance(extras, Mapping):
+            raise self.error(f"extras must be a dict of paths by keyword. Found {extras!r}.")
+        named = parameter_names(self._loss_function, self.decode, *self.metrics.values())
+        if unread := [keyword for keyword in extras if keyword not in named]:
+            raise self.error(
+                f"an extra is passed only to a loss, decode or metric with a parameter of its "
+                f"name. None has {unread[0]!r}."
+            )
+        return {key: self._path("extras", path) or (key,) for key, path in extras.items()}
 
     def _checked_metrics(self, metrics: Any) -> dict[str, Metric]:
         if not isinstance(metrics, (Mapping, MetricCollection)):
@@ -296,38 +403,20 @@ class Task(RemembersArguments):
         return dict(metrics.items())
 
 
-def same_up_to_trailing_one(first: Shape, second: Shape) -> bool:
-    return first == second or first == (*second, 1) or (*first, 1) == second
+def parameter_names(*readers: Any) -> set[str]:
+    """Those of functions, of modules' `forward` and of metrics' `update`."""
+    functions: list[Any] = []
+    for reader in filter(callable, readers):
+        if isinstance(reader, Metric):  # a wrapper passes its keywords on
+            functions += [part.update for part in reader.modules() if isinstance(part, Metric)]
+        else:
+            functions.append(reader.forward if isinstance(reader, nn.Module) else reader)
+    names: set[str] = set()
+    for function in functions:
+        with suppress(ValueError):  # a function written in C has no signature
+            names.update(inspect.signature(function).parameters)
+    return names
 
 
-class ElementwiseTask(Task):
-    """A task with one output value for each label."""
-
-    def __init__(self, name: str, **kwargs: Any) -> None:
-        super().__init__(name, **kwargs)
-        if isinstance(self.loss, nn.Module):
-            for option in ("weight", "pos_weight"):
-                if (
-                    isinstance(value := getattr(self.loss, option, None), Tensor)
-                    and value.numel() > 1
-                ):
-                    raise self.error(
-                        f"loss= sees the labelled entries as one flat list, so its {option} cannot "
-                        f"be by column or row. Use the task's own {option} or sample_weight."
-                    )
-
-    @built_in
-    def align(self, output: Tensor, shape: Shape | None) -> Tensor | None:
-        if shape is None:
-            is_padded = self.columns is None and output.ndim > 1 and output.shape[-1] == 1
-            return output.squeeze(-1) if is_padded else output
-        if output.shape == shape:
-            return output
-        return output.reshape(shape) if same_up_to_trailing_one(output.shape, shape) else None
-
-    def _losses(self, output: Tensor, label: Tensor, pick: Pick) -> Tensor:
-        label = label if label.dtype is output.dtype else label.to(output.dtype)
-        return super()._losses(output, label, pick)
-
-    def _expected_output(self, shape: Shape) -> str:
-        return f"the label's shape, {list(shape)}, since nothing is broadcast"
+def _call(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    return function(*tensors)

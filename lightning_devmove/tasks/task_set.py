@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..batches.paths import Parts, literal, nearest, show
 from ..batches.walk import paths_in
+from .count import Count
+from .loss_objects import stray_parameter
 from .task import Task
 from .tensors import index_on
 
@@ -26,12 +28,16 @@ class TaskSet:
         if not self.tasks:
             raise ValueError("At least one task is needed. Found none.")
         self.starts, self.has_slices = [0], False
-        for task in self.tasks:
+        # By task number, for each task whose divisor is not its labels' count.
+        self.told_counts: dict[int, Count] = {}
+        for number, task in enumerate(self.tasks):
             if not isinstance(task, Task):
                 raise TypeError(f"Tasks must be given as a list of Task objects. Found {task!r}.")
             self.starts.append(self.starts[-1] + len(task.names))
             if task.slices or task.where:
                 self.has_slices = True
+            if task.count is not None:
+                self.told_counts[number] = task.count
         if len(self.tasks) > 1:  # a task has checked its own columns
             names = [task.name for task in self.tasks]
             names += [name for task in self.tasks if task.columns for name in task.names]
@@ -81,17 +87,32 @@ class TaskSet:
 
     def exact_paths(self) -> tuple[Parts, ...]:
         """The paths that no cast may narrow."""
-        paths = chain.from_iterable((t.label, t.sample_weight, t.uid) for t in self.tasks)
-        return tuple(literal(parts) for parts in paths if parts is not None)
+        return tuple(literal(path) for task in self.tasks for path in task._exact_paths())
+
+    def label_paths(self) -> list[tuple[Parts, Task]]:
+        return [(task.label, task) for task in self.tasks if task.label is not None]
 
     def missing_labels(self, batch: Any) -> str:
         """What to say of a batch that has nothing at any task's label path."""
-        wanted = ", ".join(f"{show(task.label)} (task {task.name!r})" for task in self.tasks[:5])
-        more = ", ..." if len(self.tasks) > 5 else ""
+        if not (paths := self.label_paths()):
+            return "has no task's count: each function returned None."
+        wanted = ", ".join(f"{show(path)} (task {task.name!r})" for path, task in paths[:5])
+        more = ", ..." if len(paths) > 5 else ""
+        argument = "label" if paths[0][1]._has_labels else "count"
         return (
             f"has no task's label. Looked for {wanted}{more}. "
-            f"{nearest(self.tasks[0].label, paths_in(batch))} Set label= to the right path."
+            f"{nearest(paths[0][0], paths_in(batch))} Set {argument}= to the right path."
         )
+
+    def require_losses_within(self, model: nn.Module) -> None:
+        """Only a model's own parameters are moved, averaged over ranks, trained and saved."""
+        for task in self.tasks:
+            if (name := stray_parameter(task.loss, model)) is not None:
+                raise task.error(
+                    f"its loss has a parameter, {name}, that is not the module's, and so would be "
+                    "neither trained nor saved. Make the loss in __init__, keep it as an attribute "
+                    "and pass that: `loss=self.crf`. Or freeze it with `requires_grad_(False)`."
+                )
 
     @cached_property
     def _task_numbers(self) -> tuple[int, ...]:

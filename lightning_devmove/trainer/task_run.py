@@ -58,13 +58,13 @@ class TaskRun:
         self.prepared: PreparedBatch | None = None
         self.current: CurrentBatch | None = None
         self.scores: BatchScores | None = None
-        self.gathered: tuple[TaskLosses, Any] | None = None
+        self.gathered: TaskLosses | None = None
         self._report = Report(trainer, lambda: self.tasks, self.ranks, pipeline.patches)
         self._idle = IdleHeads(trainer, self.ranks, self.runs_every_head)
         self._known_vectors: dict[tuple[int, int], bool] = {}
         self._windows: WeakKeyDictionary[PreparedBatch, Window] = WeakKeyDictionary()
         self._window: Window | None = None
-        self._divisors: np.ndarray | None = None  # the step's, at its latest gather
+        self._step_may_have_idle_task = False  # as of its latest gather, alike on all ranks
         self._stages_with_labels: set[str] = set()
         self._may_have_forgotten_to_gather = True
         if self.ranks.count > 1:
@@ -81,13 +81,18 @@ class TaskRun:
     def tasks(self) -> TaskSet:
         """Made at first use, when the module's own `setup` has had its say."""
         tasks = TaskSet(self.module.configure_tasks())
+        tasks.require_losses_within(self.module)
         tasks.find(tasks.tasks[0].name)  # builds the index now, since torch.compile cannot
         return tasks
 
     # Called by the pipeline.
 
     def label_paths(self) -> dict[Parts, str]:
-        return {literal(t.label): f"the label of task {t.name!r}" for t in self.tasks.tasks}
+        return {
+            literal(path): f"the {'label' if task._has_labels else 'count'} of task {task.name!r}"
+            for path, task in self.tasks.label_paths()
+            if task.count is None or not task._has_labels  # or it may be made in any later step
+        }
 
     def exact_paths(self) -> tuple[Parts, ...]:
         uid = self.module.uid
@@ -103,7 +108,7 @@ class TaskRun:
     def begin_batch(self, prepared: PreparedBatch) -> None:
         """Let go of the last batch. At a step's first, look ahead for the others' counts."""
         self.prepared = self.current = self.scores = self.gathered = self._window = None
-        self._divisors = None
+        self._step_may_have_idle_task = False
         trainer = self._trainer
         if not trainer.training:
             return
@@ -147,8 +152,8 @@ class TaskRun:
         assert self.current and self.prepared and self.prepared.counts
         if self._window is not None and self._is_beside_exact_loss:
             raise RuntimeError(
-                "ExactLoss cannot weigh a training_step that calls self.gather_losses, whose loss is "
-                "exact already. Remove ExactLoss, and make any loss of your own a LossTask; or "
+                "ExactLoss cannot weigh a training_step that calls self.gather_losses, whose loss "
+                "is exact already. Remove ExactLoss, and make any loss of your own a LossTask; or "
                 "write a training_step that returns its own mean, and gather only in validation."
             )
         losses, window = self.current.losses(outputs, batch), self._window
@@ -157,27 +162,33 @@ class TaskRun:
             divisors, scale = losses.counts.divisors, 1.0
         else:
             divisors = window.divisors(self.prepared.counts, losses.counts, self.ranks)
-            self._divisors, scale = divisors, window.scale
+            scale, trained = window.scale, divisors * losses.weights
+            # A count that a task is told says nothing of whether any rank has its labels.
+            self._step_may_have_idle_task = not trained.all() or self._has_labels_beside_a_count
             self._may_have_forgotten_to_gather = False
-        loss = weigh(losses, divisors, scale, self.combine)
+        device = self._trainer.strategy.root_device
+        loss = weigh(losses, divisors, scale, self.combine, device)
         if loss is None:
             # Not through the outputs: a zero gradient would still make the optimizer step.
-            device = self._trainer.strategy.root_device
             loss = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True).clone()
-        if window is not None and self._idle.is_wrapped() and not losses.counts.divisors.all():
-            loss = self._keep_ranks_in_step(loss, losses, divisors)
+        if window is not None and self._idle.is_wrapped():
+            loss = self._keep_ranks_in_step(loss, losses, trained)
         self._report.check_later(losses.counts)
         if log and self.scores is None:
             self.scores = score_batch(losses, window is None or self.module.train_metrics)
             if window is None:
-                self.gathered = losses, batch
+                self.gathered = losses
             else:
                 self._report.add_to_step(self.scores.sums, divisors)
-        return Gathered(loss, losses, batch, self.module.uid)
+        return Gathered(loss, losses, self.module.uid)
 
     @cached_property
     def combine(self) -> Combine | None:
         return self.module.combine_losses if is_users("combine_losses", self.module) else None
+
+    @cached_property
+    def _has_labels_beside_a_count(self) -> bool:
+        return any(self.tasks.tasks[number]._has_labels for number in self.tasks.told_counts)
 
     @cached_property
     def _is_beside_exact_loss(self) -> bool:
@@ -202,10 +213,13 @@ class TaskRun:
                 f"The first batch of {stage} loader {name!r} {self.tasks.missing_labels(batch)}"
             )
 
-    def _keep_ranks_in_step(self, loss: Tensor, losses: TaskLosses, divisors: np.ndarray) -> Tensor:
+    def _keep_ranks_in_step(self, loss: Tensor, losses: TaskLosses, trained: np.ndarray) -> Tensor:
+        """`trained` is not 0 for each slot that some rank may back-propagate in this step."""
+        if (losses.counts.found * losses.weights).all():
+            return loss
         if not self.runs_every_head:
             return self._idle.reach_all(loss)
-        in_step = zip(self.tasks.tasks, self.tasks.sum_by_task(divisors))
+        in_step = zip(self.tasks.tasks, self.tasks.sum_by_task(trained != 0))
         outputs = [losses.outputs.get(task.output) for task, total in in_step if total]
         return loss + zero_through(outputs) if outputs else loss
 
@@ -257,8 +271,7 @@ class TaskRun:
 
     def _ends_idle_step(self) -> bool:
         """Whether this backward is the last of a step in which some task has no label."""
-        has_idle_task = self._divisors is not None and not self._divisors.all()
-        return has_idle_task and not loops.is_accumulating(self._trainer)
+        return self._step_may_have_idle_task and not loops.is_accumulating(self._trainer)
 
 
 def _refuse_unsupported(trainer: Trainer, module: Any) -> None:

@@ -55,5 +55,6 @@ def _require_same(expected: np.ndarray, gathered: LabelCounts) -> None:
             "label count must not change after on_before_batch_transfer, since the step's other "
             f"batches are weighted by it. It was {expected[slot]:g} and is now "
             f"{gathered.divisors[slot]:g}. Make or edit the labels in on_before_batch_transfer or "
-            "the loader, or do not accumulate."
+            "the loader; or give the task a count= that the host batch decides; or, for a count "
+            'that only the step knows, return one loss and its "sample_size" to ExactLoss.'
         )

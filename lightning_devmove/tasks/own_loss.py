@@ -1,0 +1,124 @@
+"""Calling a user's loss so that each column is a task of its own.
+
+A loss may look across its entries, as Cox's does, so it gets one call for each column. But a call
+for each of hundreds is slow, so one call is tried first, and stands if every operation in it
+keeps the entries apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .labels import Labels
+from .task import Task
+from .tensors import at_least_float32, to_device
+
+_ELEMENTWISE = frozenset(
+    """
+    add radd sub rsub subtract mul rmul multiply div rdiv divide truediv rtruediv pow rpow neg
+    abs square sqrt rsqrt reciprocal sign exp expm1 log log1p log2 log10 lgamma erf sin cos tanh
+    cosh xlogy logaddexp sigmoid log_sigmoid softplus relu clamp clamp_min clamp_max clip maximum
+    minimum where masked_fill lerp nan_to_num round eq ne lt le gt ge and or invert logical_not
+    to type_as float double long bool detach clone contiguous ones_like zeros_like full_like
+    mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss soft_margin_loss cross_entropy
+    binary_cross_entropy binary_cross_entropy_with_logits
+    """.split()  # noqa: SIM905
+)
+_READ_NO_ENTRIES = frozenset({"dtype", "device", "ndim", "dim", "is_floating_point"})
+
+
+def call_loss(
+    labels: Labels, extras: Mapping[str, Any], function: Callable[..., Any], *tensors: Tensor
+) -> Tensor:
+    """The loss at each entry, given each entry's output and label."""
+    task = labels.task
+    if len(labels.found) == 1 or task._has_built_in_loss:
+        return _one_for_each(task, function(*tensors, **extras), labels.entry_count)
+    if not task._loss_pools_entries:
+        try:
+            with _OnlyElementwise([*tensors, *extras.values()]) as watch:
+                losses = function(*tensors, **extras)
+            if watch.has_seen(losses):
+                return _one_for_each(task, losses, labels.entry_count)
+        except _MayPool:
+            pass
+        task._loss_pools_entries = True
+    return _by_column(labels, extras, function, tensors)
+
+
+def _by_column(
+    labels: Labels,
+    extras: Mapping[str, Tensor],
+    function: Callable[..., Any],
+    tensors: tuple[Tensor, ...],
+) -> Tensor:
+    order = np.argsort(labels.columns(), kind="stable")
+    sizes = [size for size in labels.found.tolist() if size]
+
+    def split(tensor: Tensor) -> tuple[Tensor, ...]:
+        return tensor.index_select(0, to_device(order, tensor.device)).split(sizes)
+
+    arguments = [split(tensor) for tensor in tensors]
+    keywords = {keyword: split(tensor) for keyword, tensor in extras.items()}
+    losses = []
+    for n, size in enumerate(sizes):
+        found = function(*(a[n] for a in arguments), **{k: v[n] for k, v in keywords.items()})
+        losses.append(_one_for_each(labels.task, found, size))
+    joined = torch.cat(losses)
+    return joined.index_select(0, to_device(np.argsort(order), joined.device))
+
+
+def _one_for_each(task: Task, losses: Any, count: int) -> Tensor:
+    if not isinstance(losses, Tensor) or losses.shape[:1] != (count,):
+        found = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
+        entries = "rows" if task._is_by_row else "labels"
+        raise task.error(
+            f"the loss must be unreduced, one value for each of the {count} {entries} "
+            f"(reduction='none'). Found {found}."
+        )
+    losses = at_least_float32(losses)
+    return losses.flatten(1).sum(1) if losses.ndim > 1 else losses
+
+
+class _MayPool(BaseException):
+    """Not an Exception, which the user's loss might catch."""
+
+
+class _OnlyElementwise(TorchFunctionMode):
+    """Raises at the first operation through which one entry might affect another."""
+
+    def __init__(self, inputs: list[Tensor]) -> None:
+        super().__init__()
+        self._count = len(inputs[0])
+        self._by_entry = {id(tensor): tensor for tensor in inputs}
+
+    def has_seen(self, value: Any) -> bool:
+        return id(value) in self._by_entry
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        # A property arrives as its descriptor's `__get__`.
+        named = getattr(func, "__self__", func) if func.__name__ == "__get__" else func
+        name = getattr(named, "__name__", "").strip("_")
+        given = [*args, *kwargs.values()]
+        given += [item for value in given if isinstance(value, (list, tuple)) for item in value]
+        if name in _READ_NO_ENTRIES or not any(map(self.has_seen, given)):
+            return func(*args, **kwargs)
+        others = [
+            value for value in given if isinstance(value, Tensor) and not self.has_seen(value)
+        ]
+        if name not in _ELEMENTWISE or any(other.numel() != 1 for other in others):
+            raise _MayPool
+        result = func(*args, **kwargs)
+        if not isinstance(result, Tensor) or result.shape[:1] != (self._count,):
+            raise _MayPool
+        self._by_entry[id(result)] = result
+        return result

@@ -1,0 +1,99 @@
+"""Tasks whose loss and metrics take whole rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..batches.paths import Parts
+from .shapes import Shape
+from .task import CallLoss, PathLike, Pick, Task
+from .tensors import is_present
+
+
+class RowTask(Task):
+    """A task on whole rows, such as CTC, a CRF, Dice or a ranking. Unlabelled rows are left out.
+
+    The output and the label have their rows first, and may differ in every other dimension.
+
+    Args:
+        loss: `loss(output, label, mask)` for the `n` rows that have a label, returning `n` losses.
+            `label` has 0 where it is missing, and `mask` is False there.
+        decode: `decode(output)` gives one prediction for each row, as a tensor or a list. Metrics
+            and the collector get those, or without `decode` the output's rows.
+        gold: The path of what they are compared with, such as transcripts. By default it is the
+            label, with its missing values as they came.
+        average_over: Whether the summed loss is divided by active "rows" or by "labels".
+        **kwargs: See `Task`. Extras have one entry for each row, and keep their shapes.
+
+    Example:
+        >>> from lightning_devmove import gather_losses
+        >>> def largest_error(output, label, mask):
+        ...     return ((output - label).abs() * mask).amax(1)
+        >>> batch = {"y": torch.tensor([[1.0, 3.0], [torch.nan, torch.nan], [5.0, torch.nan]])}
+        >>> gather_losses([RowTask("y", loss=largest_error)], torch.zeros(3, 2), batch).loss
+        tensor(4.)
+    """
+
+    _is_by_row = _is_always_vectors = True
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        loss: nn.Module | Callable[..., Tensor],
+        decode: Callable[..., Any] | None = None,
+        gold: PathLike | None = None,
+        average_over: Literal["labels", "rows"] = "rows",
+        **kwargs: Any,
+    ) -> None:
+        self.decode = decode
+        super().__init__(name, loss=loss, average_over=average_over, **kwargs)
+        self.gold = self._path("gold", gold)
+        if loss is None:
+            raise self.error("a RowTask needs loss=. Found None.")
+        if decode is not None and not callable(decode):
+            raise self.error(f"decode must be a function of the output. Found {decode!r}.")
+        if self.columns is not None:
+            raise self.error(
+                "a RowTask sees whole rows, so it has no columns. Make a task of each."
+            )
+
+    def _exact_paths(self) -> list[Parts]:
+        return super()._exact_paths() + ([] if self.gold is None else [self.gold])
+
+    def _entry_weights(self, entries: np.ndarray) -> np.ndarray | None:
+        if self.average_over == "rows":
+            return None
+        return is_present(entries, self.ignore_index).sum(1, dtype=np.float64)
+
+    def _stack_key(self, label: Tensor) -> None:
+        return None
+
+    def _losses(self, output: Tensor, label: Tensor, pick: Pick, call: CallLoss) -> Tensor:
+        mask = is_present(label, self.ignore_index)
+        label = label.masked_fill(~mask, 0)
+        if label.is_floating_point():
+            label = label.to(output.dtype)
+        return super()._losses(output, label, pick, lambda *arguments: call(*arguments, mask))
+
+    def _decoded(self, output: Tensor, extras: Mapping[str, Any]) -> Any:
+        if self.decode is None:
+            return self.predictions(self.probabilities(output))
+        with torch.no_grad():
+            rows = self.decode(output, **extras)
+        has_rows = rows.ndim > 0 if hasattr(rows, "ndim") else isinstance(rows, (list, tuple))
+        if not has_rows or len(rows) != len(output):
+            found = f"{len(rows)} items" if has_rows else f"a {type(rows).__name__}"
+            raise self.error(
+                f"decode must return a tensor or a list with one prediction for each of the "
+                f"{len(output)} rows. Found {found}."
+            )
+        return rows if isinstance(rows, Tensor) else list(rows)
+
+    def _expected_output(self, shape: Shape) -> str:
+        return f"its {shape[0]} rows first"

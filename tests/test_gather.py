@@ -305,7 +305,7 @@ def test_duplicate_names(other):
         {"weight": NAN},
         {"average_over": "batch"},
         {"loss": nn.CrossEntropyLoss},
-        {"metrics": {"acc": len}},
+        {"metrics": {"acc": "accuracy"}},
         {"class_dim": 2},
         {"class_weight": [-1, 1]},
         {"label_smoothing": 0.1, "loss": len},

@@ -214,7 +214,7 @@ def test_alike_heads_are_each_scored_on_their_own_classes():
 
 
 def test_a_metric_that_does_not_suit_its_task_is_named():
-    task = MulticlassTask("y", metrics={"acc": classification.MulticlassAccuracy(7)})
+    task = MulticlassTask("y", metrics={"acc": classification.MulticlassAccuracy(2)})
     with pytest.raises(ValueError, match=r"Task 'y': metric 'acc'.*\[2, 3\]"):
         make_trainer().test(
             passthrough(task), as_loader({"out": torch.ones(2, 3), "y": torch.tensor([0, 1])})

@@ -338,13 +338,13 @@ def test_some_of_a_stacks_labels_may_stay_on_the_host_and_none_may_change_withou
 
 def score_first_for_others_then_on_the_device():
     task = RegressionTask("y", metrics={"sum": SumOfErrors()})
-    own, other = MetricFeed(task, None), MetricFeed(task, None)
-    entries = Entries(torch.ones(2), torch.zeros(2), None, 1, {})
+    own, other = MetricFeed(task), MetricFeed(task)
+    entries = Entries((2,), 2, None, torch.ones(2), torch.zeros(2))
     other.add(entries)
     first = own.compute([own.export(), other.export()])
     own.reset()
     own.add(move_to_device(entries, "sim"))
-    return [values["sum"][0].cpu().tolist() for values in (first, own.compute())]
+    return [scores[None].values["sum"][0].cpu().tolist() for scores in (first, own.compute())]
 
 
 class SumOfErrors(Metric):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ class BoardState(NamedTuple):
     tallies: np.ndarray
     is_double: bool
     batches: int
-    feeds: dict[Any, FeedState]
+    feeds: dict[int, FeedState]
 
 
 class Scoreboard:
@@ -39,12 +39,10 @@ class Scoreboard:
 
     def __init__(self, tasks: TaskSet, with_metrics: bool = True) -> None:
         self.tasks = tasks
-        # By task number and slice name, with None for all rows.
         self._feeds = {
-            (number, name): MetricFeed(task, name)
+            number: MetricFeed(task, with_metrics)
             for number, task in enumerate(tasks.tasks)
-            if task.metrics and with_metrics
-            for name in (None, *task.slices)
+            if (task.metrics and with_metrics) or task._is_sliced
         }
         self.reset()
 
@@ -65,9 +63,8 @@ class Scoreboard:
             self._sums.append(batch.sums)
             if len(self._sums) > _MOST_PENDING_SUMS:
                 self._sums = [self._summed()]
-        for (number, _), feed in self._feeds.items():
-            if number in batch.entries:
-                feed.add(batch.entries[number])
+        for number, entries in batch.entries.items():
+            self._feeds[number].add(entries)
         self._pending_bytes += sum(e.nbytes + _BYTES_PER_BATCH for e in batch.entries.values())
         if self._pending_bytes > MOST_PENDING_BYTES:
             self._pending_bytes = 0
@@ -96,6 +93,6 @@ class Scoreboard:
     def _summed(self) -> Tensor:
         return torch.stack(self._sums).sum(0, dtype=widest_float(self._sums[0].device))
 
-    def _state(self, feeds: dict[Any, FeedState]) -> BoardState:
+    def _state(self, feeds: dict[int, FeedState]) -> BoardState:
         sums = to_host_array(self._summed()) if self._sums else np.zeros(len(self.tasks))
         return BoardState(sums, self._tallies, self._is_double, self._batches, feeds)

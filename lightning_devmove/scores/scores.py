@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from ..batches.move import move_to_cpu
+from ..tasks.task import Task
 from ..tasks.task_set import TaskSet
 from .mean_losses import mean_losses
-from .metric_feed import Diverged, flatten_value
-from .views import plot_scores, summarise
+from .metric_feed import SliceScores, TaskScores
+from .metric_kinds import dims_of_classes
+from .metric_values import Diverged, flatten_value
+from .views import MOST_LISTED_TASKS, Rows, plot_scores, summarise
 
 if TYPE_CHECKING:
     import pandas as pd
 
 NAN = float("nan")
+_MOST_PRINTED_VALUES = 4
 
 
 class Scores:
@@ -26,7 +30,8 @@ class Scores:
 
     Attributes:
         figures: Every number by its logged key, less the stage.
-        rows: By task, each column as one: its labels, coverage, loss and metrics.
+        rows: By task, each column as one, and then by slice: its labels, coverage, loss and
+            metrics.
         unlogged: Values that are not a few numbers, such as curves, by key.
         undefined: The keys of the metrics that lack labels or a class. Means leave them out.
         diverged: The keys of those that met outputs of NaN. They make their means NaN too.
@@ -37,7 +42,7 @@ class Scores:
         tasks: TaskSet,
         sums: np.ndarray,
         tallies: np.ndarray,
-        values: Mapping[tuple[int, str | None], Mapping[str, list[Any]]],
+        by_task: Mapping[int, TaskScores],
         is_double: bool,
         is_empty: bool,
     ) -> None:
@@ -47,30 +52,31 @@ class Scores:
         self.unlogged: dict[str, Any] = {}
         self.undefined: list[str] = []
         self.diverged: list[str] = []
-        coverage = (found / np.maximum(positions, 1)).tolist()
-        self.rows: dict[str, dict[str, float]] = {
-            name: {"labels": int(labels), "coverage": share, "loss": self.figures[f"{name}/loss"]}
-            for name, labels, share in zip(tasks.names, found.tolist(), coverage)
-        }
+        self.rows: dict[str, dict[str, float]] = {}
+        self._add_rows(tasks.names, found, positions)
+        self._task_names = tasks.names
+        self._slice_names: list[str] = []
         self._diverged_headings = {"loss"} if np.isnan(sums).any() else set()
+        # By heading, the metric that it is one of many values of.
+        self._unprinted: dict[str, str] = {}
         across_tasks: dict[str, list[float]] = {}
-        for (number, slice_name), by_metric in values.items():
-            task, infix = tasks.tasks[number], "" if slice_name is None else f"{slice_name}/"
-            for metric, by_column in by_metric.items():
-                has_diverged = any(value is Diverged for value in by_column)
-                for key, numbers in self._numbers(task.names, infix + metric, by_column).items():
-                    heading = f"{key} metric" if key in ("labels", "coverage") else key
-                    for name, value in zip(task.names, numbers):
-                        self.figures[f"{name}/{key}"] = self.rows[name][heading] = value
-                    counted = [n for n in numbers if has_diverged or not math.isnan(n)]
-                    self.figures[f"{task.name}/{key}"] = _mean(counted)
-                    if has_diverged:
-                        self._diverged_headings.add(heading)
-                    if slice_name is None and key == metric:
-                        across_tasks.setdefault(key, []).extend(counted)
+        for number, by_slice in by_task.items():
+            task = tasks.tasks[number]
+            for name, scores in by_slice.items():
+                if name is not None:
+                    self._add_slice(task, name, scores)
+                for metric, by_column in scores.values.items():
+                    counted = self._add_metric(task, name, metric, by_column)
+                    if name is None and metric in counted:
+                        across_tasks.setdefault(metric, []).extend(counted[metric])
         for key, numbers in across_tasks.items():
             self.figures[key] = _mean(numbers)
         self.headline_keys = ["loss", *across_tasks]
+
+    @property
+    def is_long(self) -> bool:
+        """Whether it has too many figures to be printed one to a line."""
+        return len(self.rows) > MOST_LISTED_TASKS or bool(self._unprinted)
 
     def to_pandas(self) -> pd.DataFrame:
         """`rows` as a table."""
@@ -79,25 +85,79 @@ class Scores:
         return pd.DataFrame.from_dict(self.rows, orient="index").rename_axis("task")
 
     def plot(self, val: str | None = None, ax: Any = None) -> tuple[Any, Any]:
-        """Plot the metric named `val` for each task, with its coverage. Returns figure and axes."""
+        """Plot the metric named `val` for each task and slice. Returns figure and axes."""
         default = self.headline_keys[1] if len(self.headline_keys) > 1 else "loss"
-        return plot_scores(self.rows, val or default, ax)
+        return plot_scores(*self._shown_rows(), val or default, ax)
 
     def __repr__(self) -> str:
-        return summarise(self.rows, self._diverged_headings)
+        return summarise(*self._shown_rows(), self._diverged_headings, self._unprinted)
 
-    def _numbers(self, names: Iterable[str], key: str, values: list[Any]) -> dict[str, list[float]]:
-        by_column = [flatten_value(key, value) for value in values]
+    def _shown_rows(self) -> tuple[Rows, Rows]:
+        """The tasks', and the slices' over all of their task's columns."""
+        tasks, slices = self._task_names, self._slice_names
+        return {name: self.rows[name] for name in tasks}, {name: self.rows[name] for name in slices}
+
+    def _add_rows(self, names: list[str], found: np.ndarray, positions: np.ndarray) -> None:
+        coverage = (found / np.maximum(positions, 1)).tolist()
+        for name, labels, share in zip(names, found.tolist(), coverage):
+            loss = self.figures[f"{name}/loss"]
+            self.rows[name] = {"labels": int(labels), "coverage": share, "loss": loss}
+
+    def _add_slice(self, task: Task, slice_name: str, scores: SliceScores) -> None:
+        sums, divisors, found, positions = scores.tallies
+        losses = (sums / np.where(divisors > 0, divisors, NAN)).tolist()
+        names, whole = [f"{name}/{slice_name}" for name in task.names], f"{task.name}/{slice_name}"
+        if task.columns is not None:
+            labelled = [loss for loss, divisor in zip(losses, divisors) if divisor]
+            names, losses = [whole, *names], [_mean(labelled), *losses]
+            found, positions = np.r_[found.sum(), found], np.r_[positions.sum(), positions]
+        for name, loss, count in zip(names, losses, found.tolist()):
+            if f"{name}/loss" in self.figures:
+                raise task.error(
+                    f"its slice {slice_name!r} would be logged as {name!r}, which is the name of a "
+                    "column, a task or another slice. Rename one of them."
+                )
+            self.figures[f"{name}/loss"], self.figures[f"{name}/count"] = loss, count
+        self._add_rows(names, found, positions)
+        self._slice_names.append(whole)
+
+    def _add_metric(
+        self, task: Task, slice_name: str | None, metric: str, by_column: list[Any]
+    ) -> dict[str, list[float]]:
+        """Returns, for each of the metric's keys, the columns' values that count in its mean."""
+        suffix = "" if slice_name is None else f"/{slice_name}"
+        names, whole = [name + suffix for name in task.names], task.name + suffix
+        has_diverged = any(value is Diverged for value in by_column)
+        by_key, counted = self._numbers(task, names, metric, by_column), {}
+        for key, numbers in by_key.items():
+            heading = f"{key} metric" if key in ("labels", "coverage") else key
+            for name, value in zip(names, numbers):
+                self.figures[f"{name}/{key}"] = self.rows[name][heading] = value
+            counted[key] = [n for n in numbers if has_diverged or not math.isnan(n)]
+            self.figures[f"{whole}/{key}"] = _mean(counted[key])
+            if whole in self.rows:
+                self.rows[whole][heading] = self.figures[f"{whole}/{key}"]
+            if has_diverged:
+                self._diverged_headings.add(heading)
+            if len(by_key) > _MOST_PRINTED_VALUES:
+                self._unprinted[heading] = metric
+        return counted
+
+    def _numbers(
+        self, task: Task, names: list[str], metric: str, values: list[Any]
+    ) -> dict[str, list[float]]:
+        classes, class_dims = task.classes or (), dims_of_classes(task.metrics[metric])
+        by_column = [flatten_value(metric, value, classes, class_dims) for value in values]
         for name, value, numbers in zip(names, values, by_column):
             if value is Diverged:
-                self.diverged.append(f"{name}/{key}")
+                self.diverged.append(f"{name}/{metric}")
             elif value is not None and not numbers:
-                self.unlogged[f"{name}/{key}"] = move_to_cpu(value)
+                self.unlogged[f"{name}/{metric}"] = move_to_cpu(value)
             elif all(map(math.isnan, numbers.values())):
-                self.undefined.append(f"{name}/{key}")
+                self.undefined.append(f"{name}/{metric}")
         keys = dict.fromkeys(key for numbers in by_column for key in numbers)
         if all(value is None or value is Diverged for value in values):
-            keys = {key: None}
+            keys = {metric: None}
         return {key: [numbers.get(key, NAN) for numbers in by_column] for key in keys}
 
 

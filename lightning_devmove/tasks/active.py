@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .current_batch import CurrentBatch
 from .labels import Labels, of_column
+from .losses import Shown
 from .task import Task
 from .task_set import TaskSet
 
@@ -80,12 +81,14 @@ class Active:
 
     @torch.compiler.disable
     def _mask(self, current: CurrentBatch) -> Tensor | None:
-        labels = self._shown_labels(current)
-        return None if labels is None else of_column(labels.mask, self._column).clone()
+        if (labels := self._labels(current)) is None:
+            return None
+        self._note_shown(current, Shown(labels.counted_mask))
+        return of_column(labels.mask, self._column).clone()
 
     @torch.compiler.disable
     def _select(self, current: CurrentBatch, tensor: Tensor, by_row: bool = False) -> Tensor:
-        labels = self._shown_labels(current)
+        labels = self._labels(current)
         if labels is None:  # with a count, the labels may be yet to come
             return tensor if current.needed_tasks[self._number] else tensor[:0]
         shape = labels.shape[:-1] if labels.task.columns and len(labels.shape) > 1 else labels.shape
@@ -96,13 +99,15 @@ class Active:
                 f"select needs a tensor that starts like the label's shape, {list(shape)}. "
                 f"Found {list(tensor.shape)}."
             )
+        self._note_shown(current, Shown(labels.counted_mask, dims))
         return labels.select(tensor, dims, self._column)
 
-    def _shown_labels(self, current: CurrentBatch) -> Labels | None:
-        labels = current.recount_if_changed(current.batch, self._number).of(self._number)
-        if labels is not None and self._column is None:
-            current.shown[self._number] = labels.counted_mask
-        return labels
+    def _labels(self, current: CurrentBatch) -> Labels | None:
+        return current.recount_if_changed(current.batch, self._number).of(self._number)
+
+    def _note_shown(self, current: CurrentBatch, shown: Shown) -> None:
+        if self._column is None:
+            current.shown[self._number] = shown
 
 
 class ActiveTasks(Mapping[str, Active]):

@@ -12,8 +12,8 @@ from torch.nn.functional import binary_cross_entropy, binary_cross_entropy_with_
 
 from .elementwise import ElementwiseTask
 from .loss_objects import is_one_of
-from .task import CallLoss, Pick, built_in
-from .tensors import Constant
+from .task import CallLoss, Pick, built_in, is_built_in
+from .tensors import Constant, untied_sigmoid
 
 
 class BinaryTask(ElementwiseTask):
@@ -76,5 +76,14 @@ class BinaryTask(ElementwiseTask):
         label = label.to(output.dtype)
         return binary_cross_entropy_with_logits(output, label, reduction="none", pos_weight=weight)
 
-    def _for_metrics(self, probabilities: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
-        return probabilities, (label > 0.5).to(torch.long)
+    _is_binary = True
+
+    @property
+    def _has_logits(self) -> bool:
+        return is_built_in(type(self).probabilities)
+
+    def _untied_probabilities(self, logits: Tensor) -> Tensor:
+        return untied_sigmoid(logits)
+
+    def _golds_for_metrics(self, label: Tensor) -> Tensor:
+        return (label > 0.5).to(torch.long)

@@ -43,13 +43,15 @@ def count_task(
     index = mask.ravel().nonzero()[0]
     columns = None if width == 1 else columns_of(index, width)
     found = np.array([len(index)]) if columns is None else np.bincount(columns, minlength=width)
-    divisors, highest = found, 0.0
+    divisors, highest, by_entry = found, 0.0, None
     if len(index):
         entries = values.reshape(mask.size, -1).take(index, 0) if is_vector else values.take(index)
         task.check_labels(entries)
         highest = task._highest(entries)
-        by_entry = _entry_weights(task, mask, entries, weights)
-        if by_entry is not None:
+        entry_weights = _entry_weights(task, mask, entries, weights)
+        if entry_weights is not None or task._is_sliced:
+            by_entry = _entry_divisors(task, mask, entry_weights)
+        if entry_weights is not None and by_entry is not None:
             divisors = (
                 by_entry.sum(keepdims=True)
                 if columns is None
@@ -69,6 +71,7 @@ def count_task(
         is_vector=is_vector,
         weights=weights,
         rows=rows,
+        entry_divisors=by_entry,
         _host_index=index,
         _columns=columns,
     )
@@ -164,16 +167,22 @@ def _extremes(values: np.ndarray) -> tuple[float, float]:
 def _entry_weights(
     task: Task, mask: np.ndarray, entries: np.ndarray, weights: Tensor | None
 ) -> np.ndarray | None:
-    """What each entry adds to its divisor; None if nothing is weighted."""
+    """None if nothing is weighted."""
     by_entry = task._entry_weights(entries)
-    if weights is not None:
-        sample_weights = _checked_weights(task, weights, mask)
-        by_entry = sample_weights if by_entry is None else by_entry * sample_weights
-    if by_entry is None or task.average_over == "labels":
+    if weights is None:
         return by_entry
+    sample_weights = _checked_weights(task, weights, mask)
+    return sample_weights if by_entry is None else by_entry * sample_weights
+
+
+def _entry_divisors(task: Task, mask: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+    """What each entry adds to its divisor; None if all add 1."""
+    if task.average_over == "labels":
+        return weights
     # Each entry counts for its share of its row, so that a row counts once.
     grid = mask.reshape(len(mask), -1, len(task.names))
-    return by_entry / np.broadcast_to(grid.sum(axis=1, keepdims=True), grid.shape)[grid]
+    in_row = np.broadcast_to(grid.sum(axis=1, keepdims=True), grid.shape)[grid]
+    return (1.0 if weights is None else weights) / in_row
 
 
 def _checked_weights(task: Task, weights: Tensor, mask: np.ndarray) -> np.ndarray:

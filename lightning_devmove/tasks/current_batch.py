@@ -14,7 +14,7 @@ from .. import _private
 from ..batches.lookup import ABSENT, lookup
 from ..batches.paths import Parts
 from .label_counts import LabelCounts, count_labels
-from .losses import TaskLosses, compute_losses, outputs_by_key, vectors_shown_by
+from .losses import Shown, TaskLosses, compute_losses, outputs_by_key, vectors_shown_by
 from .slice_masks import SliceMasks
 from .tensors import to_host_array
 from .unrounded import Rounding, Unrounded
@@ -26,7 +26,7 @@ class CurrentBatch:
     Attributes:
         batch: The step's batch, or the latest that it has passed to `self(...)` or gathered.
         counts: Of `batch`, when it was last followed.
-        shown: By task number, the mask that `self.active` has given to `forward`.
+        shown: By task number, what `self.active` has given to `forward`.
         needed_tasks: Whether each task's output is needed, in a list that torch.compile can read.
         needed_slots: The same for each slot.
     """
@@ -40,7 +40,7 @@ class CurrentBatch:
         rounding: Rounding | None,
     ) -> None:
         self.tasks = counts.tasks
-        self.shown: dict[int, Tensor] = {}
+        self.shown: dict[int, Shown] = {}
         self._known_vectors, self._padding, self._rounding = known_vectors, padding, rounding
         self._hold(batch, counts)
 

@@ -37,6 +37,7 @@ class Labels:
         is_vector: Whether each label is a vector, as a soft label is.
         weights: Sample weights, which broadcast against the positions.
         rows: The only rows that may have entries; None for all.
+        entry_divisors: What each entry adds to its divisor; None if all add 1.
     """
 
     task: Task
@@ -50,6 +51,7 @@ class Labels:
     is_vector: bool = False
     weights: Tensor | None = None
     rows: np.ndarray | None = None
+    entry_divisors: np.ndarray | None = None
     _host_index: np.ndarray | None = None
     _columns: np.ndarray | None = None
     _mask: Tensor | None = None

@@ -26,8 +26,17 @@ SMALL_OUTPUT = 1 << 22
 _MOST_ENTRIES_FOR_DOT = 4096
 
 Outputs = Mapping[Any, Any]
-# By task number, the mask that `forward` was shown, and by which it may have cut its output.
-ShownMasks = Mapping[int, Tensor]
+
+
+class Shown(NamedTuple):
+    """The mask by which `forward` may have cut its output, and the dimensions `select` joined."""
+
+    mask: Tensor
+    selected_dims: int = 0
+
+
+# By task number.
+ShownMasks = Mapping[int, Shown]
 
 
 class AlignedOutput(NamedTuple):
@@ -79,6 +88,7 @@ class Part(NamedTuple):
 
     losses: Tensor
     slots: np.ndarray
+    by_entry: Tensor | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -89,6 +99,7 @@ class TaskLosses:
         weights: The tasks' weights by slot, or one number for all.
         joined: The losses of all tasks; None if the batch has no label at all.
         trained: The same without what has weight 0, which backward must not enter.
+        by_entry: By task number, each entry's loss, detached, for a task by row or with slices.
     """
 
     counts: LabelCounts
@@ -98,13 +109,14 @@ class TaskLosses:
     weights: np.ndarray | float
     joined: Part | None
     trained: Part | None
+    by_entry: dict[int, Tensor]
     _decoded: dict[int, tuple[Any, Any]] = field(default_factory=dict)
 
     def weighted_sum(self, factors: np.ndarray) -> Tensor | None:
         """The sum of the trained losses, each times its slot's factor."""
         if self.trained is None:
             return None
-        losses, slots = self.trained
+        losses, slots, _ = self.trained
         if len(slots) == 1:
             return losses.squeeze(0) * factors.item(slots[0])
         by_loss = floats_like(factors.take(slots), losses)
@@ -117,7 +129,7 @@ class TaskLosses:
         """Each slot's summed loss."""
         if (part := self.trained if only_trained else self.joined) is None:
             return None
-        (losses, slots), size = part, len(self.counts.tasks)
+        (losses, slots, _), size = part, len(self.counts.tasks)
         losses = losses.detach() if detached else losses
         if len(slots) == size and (size == 1 or (np.diff(slots) == 1).all()):
             return losses
@@ -208,7 +220,12 @@ def compute_losses(
                 by_column = is_trained[tasks.slots(aligned.labels.numbers[0])]
                 kept.append(_part(tasks, aligned, batch, by_column))
         trained = _joined(kept)
-    return TaskLosses(counts, outputs, shown, batch, weights, joined, trained)
+    by_entry = {
+        aligned.labels.numbers[0]: part.by_entry
+        for aligned, part in zip(alignments, parts)
+        if part.by_entry is not None
+    }
+    return TaskLosses(counts, outputs, shown, batch, weights, joined, trained, by_entry)
 
 
 def _joined(parts: list[Part]) -> Part | None:
@@ -231,14 +248,18 @@ def _part(
     """The losses of one task or stack: summed by column, or on the host one for each entry."""
     labels = aligned.labels
     slots = tasks.slots_of(labels.numbers)
+    keeps_entries = labels.task._is_sliced or labels.task._is_by_row
     if only_columns is None and _prefers_masking(aligned):
-        return Part(labels.sum_by_column(_masked_losses(aligned)), slots)
+        losses = _masked_losses(aligned, needs_each=keeps_entries)
+        by_entry = labels.pick(losses.detach()) if keeps_entries else None
+        return Part(labels.sum_by_column(losses), slots, by_entry)
     losses = _picked_losses(aligned, batch, only_columns)
+    by_entry = losses.detach() if keeps_entries else None
     if len(slots) == 1:
-        return Part(losses.sum(0, keepdim=True), slots)
+        return Part(losses.sum(0, keepdim=True), slots, by_entry)
     if losses.is_cpu:
-        return Part(losses, slots.take(labels.columns()))
-    return Part(labels.sum_by_column(labels.scatter(losses)), slots)
+        return Part(losses, slots.take(labels.columns()), by_entry)
+    return Part(labels.sum_by_column(labels.scatter(losses)), slots, by_entry)
 
 
 def _prefers_masking(aligned: AlignedOutput) -> bool:
@@ -257,11 +278,11 @@ def _prefers_masking(aligned: AlignedOutput) -> bool:
     return is_quicker and not selected_dims and labels.task._can_mask_after_loss
 
 
-def _masked_losses(aligned: AlignedOutput) -> Tensor:
+def _masked_losses(aligned: AlignedOutput, needs_each: bool) -> Tensor:
     """The loss at every position, and 0 at the holes."""
     labels, output, _ = aligned
     mask = None if labels.is_dense else labels.mask
-    may_sum = len(labels.found) == 1 and labels.weights is None
+    may_sum = len(labels.found) == 1 and labels.weights is None and not needs_each
     output = at_least_float32(output)
     losses = labels.task._masked_losses(output, labels.label, mask, labels.spread, may_sum)
     if (weights := labels.weight_by_position()) is not None:
@@ -325,11 +346,13 @@ def _align(labels: Labels, output: Tensor, shown: ShownMasks) -> AlignedOutput |
     task, shape = labels.task, labels.counted_mask.shape
     if (aligned := task.align(output, shape)) is not None:
         return AlignedOutput(labels, aligned)
-    if (shown_mask := shown.get(labels.numbers[0])) is None:
+    if (seen := shown.get(labels.numbers[0])) is None:
         return None
-    for dims in range(len(shape), 0, -1):
+    # Selected rows `[n, T]` may have the shape of `n` entries with several outputs each.
+    by_likelihood = sorted(range(1, len(shape) + 1), reverse=not task._takes_several_outputs)
+    for dims in sorted(by_likelihood, key=lambda dims: dims != seen.selected_dims):
         aligned = task.align(output, (labels.selected_count(dims), *shape[dims:]))
-        if aligned is not None and _select_alike(shown_mask, labels.counted_mask, dims):
+        if aligned is not None and _select_alike(seen.mask, labels.counted_mask, dims):
             return AlignedOutput(labels, aligned, dims)
     return None
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from .shapes import Shape, same_but_for_ones
-from .task import CallLoss, Pick, Task, built_in
-from .tensors import Constant, index_on, to_host_array
+from .task import CallLoss, Pick, Task, built_in, is_built_in
+from .tensors import Constant, index_on, to_host_array, untied_sigmoid
 
 _IGNORED_BY_TORCH = -100
 # Past this many logits a task, copying them costs more than stacking saves.
@@ -244,8 +244,19 @@ class MulticlassTask(Task):
         padded = by_class.index_select(0, _padded_classes(tuple(widths), device))
         return padded.view(len(widths), max(widths), rows).transpose(1, 2)
 
-    def _for_metrics(self, probabilities: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
-        return probabilities, label.long() if label.ndim == 1 else label.argmax(-1)
+    @property
+    def _has_logits(self) -> bool:
+        return is_built_in(type(self).probabilities)
+
+    def _untied_probabilities(self, logits: Tensor) -> Tensor:
+        """Only the likeliest class can be so near to 1 that it ties."""
+        logits = logits.double()
+        best, place = logits.max(-1, keepdim=True)
+        log_odds = best - logits.scatter(-1, place, -math.inf).logsumexp(-1, keepdim=True)
+        return logits.softmax(-1).scatter(-1, place, untied_sigmoid(log_odds))
+
+    def _golds_for_metrics(self, label: Tensor) -> Tensor:
+        return label.long() if label.ndim == 1 else label.argmax(-1)
 
     def _expected_output(self, shape: Shape) -> str:
         dims: list[Any] = list(shape)

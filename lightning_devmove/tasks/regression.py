@@ -143,10 +143,12 @@ class RegressionTask(ElementwiseTask):
         mean, std = self._mean_and_std(values, pick)
         return values * std + mean
 
-    def _for_metrics(self, probabilities: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
+    def _values_for_metrics(self, probabilities: Tensor) -> Tensor:
         # R2 and its kin subtract large sums of squares, which float32 gets wrong.
-        dtype = widest_float(label.device)
-        return self.predictions(probabilities).to(dtype), label.to(dtype)
+        return self.predictions(probabilities).double()
+
+    def _golds_for_metrics(self, label: Tensor) -> Tensor:
+        return label.double()
 
     def _expected_output(self, shape: Shape) -> str:
         if self._is_always_vectors:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from .binary import BinaryTask
 from .multiclass import MulticlassTask
-from .task import RowMarker, Task
+from .task import Task
 from .tensors import Constant
 
 BASE = "base"
@@ -21,7 +22,7 @@ class SliceIndicator(BinaryTask):
     """Its label is whether `where` marks the row, in batches that hold the path `label`."""
 
     def _label_and_rows(
-        self, source: Tensor, slice_masks: Mapping[RowMarker, np.ndarray]
+        self, source: Tensor, slice_masks: Mapping[Any, np.ndarray]
     ) -> tuple[Tensor, None]:
         assert self.where is not None
         return torch.from_numpy(slice_masks[self.where]), None
@@ -119,7 +120,7 @@ def _expert(task: Task, name: str, weight: float, class_weights: object) -> Task
     expert = copy.copy(task)
     expert.name = expert.output = f"{task.name}/{name}:expert"
     expert.names, expert.weight = (expert.name,), weight
-    expert.metrics, expert.slices = {}, {}
+    expert.metrics, expert.slices, expert.slice_by = {}, {}, None
     if name != BASE:
         expert.where = task.slices[name]
     if class_weights is not None:

@@ -66,12 +66,14 @@ class Task(RemembersArguments):
         loss: `loss(output, label)` for `n` labelled entries of one column, returning `n` losses.
         extras: By keyword, the paths of further fields. They are picked as the labels are, and
             passed to the loss and to each metric that has a parameter of that name.
-        metrics: torchmetrics metrics by name. They are copied, never updated.
+        metrics: By name, torchmetrics metrics, which are copied and never updated, or functions in
+            scikit-learn's order, `fn(golds, probs)`.
         sample_weight: The path of weights, one for each row or each label. 0 marks a missing label.
         average_over: Whether the summed loss is divided by "labels" or by active "rows".
         count: The divisor, in place of that: the path of labels or of one number, or a function
             of the host batch. The labels may then be made or changed anywhere.
         slices: Functions by name that mark rows of a host batch, to be scored apart.
+        slice_by: The path of a string or an integer for each row. Each value is scored apart.
         uid: The path of the rows' ids, if the rows are not the data set's, but nodes or boxes.
         where: A function that marks the only rows of a host batch on which the task is active.
     """
@@ -88,11 +90,12 @@ class Task(RemembersArguments):
         mask: PathLike | None = None,
         loss: nn.Module | Callable[..., Tensor] | None = None,
         extras: Mapping[str, PathLike] | None = None,
-        metrics: Mapping[str, Metric] | None = None,
+        metrics: Mapping[str, Metric | Callable[..., Any]] | None = None,
         sample_weight: PathLike | None = None,
         average_over: Literal["labels", "rows"] = "labels",
         count: CountLike | None = None,
         slices: Mapping[str, RowMarker] | None = None,
+        slice_by: PathLike | None = None,
         where: RowMarker | None = None,
         uid: PathLike | None = None,
     ) -> None:
@@ -112,6 +115,7 @@ class Task(RemembersArguments):
         self.average_over = average_over
         self.count = None if count is None else Count(f"Task {name!r}", count, 0, ignore_index)
         self.slices = {} if slices is None else self._checked_slices(slices)
+        self.slice_by = self._path("slice_by", slice_by)
         self.where = where
         self.uid = self._path("uid", uid)
         if ignore_index is not None and not isinstance(ignore_index, (int, Real)):
@@ -127,6 +131,8 @@ class Task(RemembersArguments):
             raise self.error(
                 f"where must be a function of the batch. Found {where!r}. For a path, use mask=."
             )
+        if self._is_sliced and "count" in self.metrics:
+            raise self.error("no metric may be named 'count': that key holds a slice's count.")
         self.extras = {} if extras is None else self._checked_extras(extras)
 
     def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
@@ -194,7 +200,7 @@ class Task(RemembersArguments):
         return [path for path in paths if path is not None]
 
     def _label_and_rows(
-        self, source: Tensor, slice_masks: Mapping[RowMarker, np.ndarray]
+        self, source: Tensor, slice_masks: Mapping[Any, np.ndarray]
     ) -> tuple[Tensor, np.ndarray | None]:
         """The label, given the tensor at its path, and the only rows on which it is active."""
         return source, None if self.where is None else slice_masks[self.where]
@@ -216,11 +222,12 @@ class Task(RemembersArguments):
 
     def _is_counted_by_extremes(self, label: Tensor) -> bool:
         """Whether the mask and the range of the labels are all that counting needs."""
-        return self.average_over == "labels" and is_built_in(type(self).check_labels)
+        is_plain = self.average_over == "labels" and not self._is_sliced
+        return is_plain and is_built_in(type(self).check_labels)
 
     def _stack_key(self, label: Tensor) -> Hashable | None:
         """What tasks must share to be computed as one; None for a task that stays alone."""
-        if self.loss is not None or self.columns or self.where or self.slices:
+        if self.loss is not None or self.columns or self.where or self._is_sliced:
             return None
         if self.sample_weight or self.mask or self.count:
             return None
@@ -313,6 +320,17 @@ class Task(RemembersArguments):
     gold: Parts | None = None
     decode: Callable[..., Any] | None = None
 
+    _is_binary = False
+
+    @property
+    def _has_logits(self) -> bool:
+        """Whether its probabilities are the sigmoid or the softmax of its output."""
+        return False
+
+    @property
+    def _is_sliced(self) -> bool:
+        return bool(self.slices) or self.slice_by is not None
+
     def _reported(self, output: Tensor, pick: Pick | None = None) -> Tensor:
         """The probabilities of entries, given with their `pick`, or else of whole rows."""
         return self.probabilities(output)
@@ -321,8 +339,15 @@ class Task(RemembersArguments):
         """Of a task by row, each row's prediction."""
         raise NotImplementedError
 
-    def _for_metrics(self, probabilities: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
-        return probabilities, label
+    def _untied_probabilities(self, logits: Tensor) -> Tensor:
+        """Of a task that has logits, probabilities in float64 that differ wherever those do."""
+        raise NotImplementedError
+
+    def _values_for_metrics(self, probabilities: Tensor) -> Tensor:
+        return probabilities
+
+    def _golds_for_metrics(self, label: Tensor) -> Tensor:
+        return label
 
     # Helpers for all of that, and for the constructor.
 
@@ -373,7 +398,8 @@ class Task(RemembersArguments):
     def _checked_slices(self, slices: Any) -> dict[str, RowMarker]:
         if not isinstance(slices, Mapping) or not all(map(callable, slices.values())):
             raise self.error(
-                f"slices must be a dict of functions that mark a batch's rows. Found {slices!r}."
+                f"slices must be a dict of functions that mark a batch's rows. Found {slices!r}. "
+                "To score each value of a column apart, pass its path as slice_by=."
             )
         if clash := slices.keys() & set(self.columns or ()):
             raise self.error(f"slices and columns need different names. Found {sorted(clash)}.")
@@ -390,15 +416,23 @@ class Task(RemembersArguments):
             )
         return {key: self._path("extras", path) or (key,) for key, path in extras.items()}
 
-    def _checked_metrics(self, metrics: Any) -> dict[str, Metric]:
+    def _checked_metrics(self, metrics: Any) -> dict[str, Any]:
         if not isinstance(metrics, (Mapping, MetricCollection)):
             raise self.error(f"metrics must be a dict of metrics by name. Found {metrics!r}.")
         for name, metric in metrics.items():
             if name == "loss":
                 raise self.error("no metric may be named 'loss': that key holds the task's loss.")
-            if not isinstance(metric, Metric):
+            if isinstance(metric, (type, MetricCollection)) or not callable(metric):
                 raise self.error(
-                    f"metric {name!r} must be an instance of torchmetrics.Metric. Found {metric!r}."
+                    f"metric {name!r} must be an instance of torchmetrics.Metric, or a function. "
+                    f"Found {metric!r}."
+                )
+            if str(getattr(getattr(metric, "func", metric), "__module__", "")).startswith(
+                "torchmetrics.functional"
+            ):
+                raise self.error(
+                    f"metric {name!r} takes predictions first, but a function is called as "
+                    "scikit-learn's are, `fn(golds, probs)`. Pass torchmetrics' class instead."
                 )
         return dict(metrics.items())
 

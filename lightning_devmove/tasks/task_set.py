@@ -34,7 +34,7 @@ class TaskSet:
             if not isinstance(task, Task):
                 raise TypeError(f"Tasks must be given as a list of Task objects. Found {task!r}.")
             self.starts.append(self.starts[-1] + len(task.names))
-            if task.slices or task.where:
+            if task._is_sliced or task.where:
                 self.has_slices = True
             if task.count is not None:
                 self.told_counts[number] = task.count

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..batches.devices import kind_of
 
 _NARROW_FLOATS = frozenset({torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2})
 _WIDE_ENOUGH = frozenset({torch.float32, torch.float64})
+_TAIL_START = 23.0
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -40,6 +42,13 @@ def is_present(label: Any, ignore_index: float | None) -> Any:
     if is_float:
         present &= label == label
     return present
+
+
+def untied_sigmoid(logits: Tensor) -> Tensor:
+    """The sigmoid in float64, to within 1e-10, but never so flat that large logits tie."""
+    logits = logits.double()
+    slower_tail = 1 - math.exp(-_TAIL_START) * _TAIL_START / logits
+    return slower_tail.where(logits > _TAIL_START, logits.sigmoid())
 
 
 def to_host_array(tensor: Tensor) -> np.ndarray:

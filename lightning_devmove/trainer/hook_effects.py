@@ -18,8 +18,10 @@ from .. import _private
 from .overwrites import checksum_of, is_dense
 
 _UNSET: Any = object()
-# A larger dict or list is data, and too slow to compare for every batch.
-_MOST_WATCHED_ITEMS = 1000
+# A larger dict is data, and too slow to compare for every batch.
+_MOST_ITEMS_IN_WATCHED_DICT = 1000
+_MOST_COMPARED_LIST_ITEMS = 1000
+_MOST_RESTORED_PLACES = 1000
 
 # An attribute or an item: the id of the dict that holds it, and its key.
 Place = tuple[int, Any]
@@ -54,7 +56,7 @@ class HookWatch:
     def before_call(self) -> None:
         if self._owners:
             self.show_latest()
-            self._before = _Snapshot(self._owners, self._submodule_tables)
+            self._before = _Snapshot(self._owners, self._submodules)
 
     def after_call(self, is_ahead: bool) -> Kept | None:
         before, self._before = self._before, None
@@ -66,7 +68,7 @@ class HookWatch:
         for table, key, old in before.assignments():
             assigned.add(place := (id(table), key))
             # Only a cache gets new keys without end, and its entries may as well stay.
-            if len(self._tables) < _MOST_WATCHED_ITEMS:
+            if len(self._tables) < _MOST_RESTORED_PLACES:
                 self._tables[place] = table
                 self._original.setdefault(place, old)
         self._latest = self._shown = {place: self._read(place) for place in self._tables}
@@ -100,10 +102,8 @@ class HookWatch:
         self._shown = self._latest
 
     @cached_property
-    def _submodule_tables(self) -> list[dict[Any, Any]]:
-        modules = [m for one in self._owners if isinstance(one, nn.Module) for m in one.modules()]
-        buffers = [_private.tensor_tables(module)[1] for module in modules]
-        return [*map(vars, modules), *filter(None, buffers)]
+    def _submodules(self) -> list[nn.Module]:
+        return [m for one in self._owners if isinstance(one, nn.Module) for m in one.modules()]
 
     def _read(self, place: Place) -> Any:
         return self._tables[place].get(place[1], _UNSET)
@@ -115,22 +115,44 @@ class HookWatch:
             self._tables[place][place[1]] = value
 
 
+class _List(NamedTuple):
+    key: Any
+    target: Any
+    length: int
+    tail: list[Any]
+
+
+class _Array(NamedTuple):
+    key: Any
+    target: Any
+    contents: Any
+
+
 class _Snapshot:
     """The attributes of some objects at one moment, and the contents of those attributes."""
 
-    def __init__(self, owners: Sequence[Any], submodule_tables: list[dict[Any, Any]]) -> None:
+    def __init__(self, owners: Sequence[Any], submodules: list[nn.Module]) -> None:
         near = [table for owner in owners for table in _tables_in(owner)]
-        self._tables = {id(table): (table, dict(table)) for table in near + submodule_tables}
+        buffers = [table for module in submodules if (table := _private.tensor_tables(module)[1])]
+        tables = [*near, *map(vars, submodules), *buffers]
+        self._tables = {id(table): (table, dict(table)) for table in tables}
         items = {id(value): (key, value) for table in near for key, value in table.items()}.values()
         self._lists = [
-            (key, value, len(value), _tail(value, len(value)))
+            _List(key, value, len(value), _tail(value, len(value)))
             for key, value in items
             if type(value) in (list, deque)
         ]
         self._arrays = [
-            (key, value, _contents(value))
+            _Array(key, value, _contents(value))
             for key, value in items
             if isinstance(value, np.ndarray) or is_dense(value)
+        ]
+        # Too many to read, but an edit raises the version, as batch norm does of its counter.
+        self._buffers = [
+            _Array(key, value, _private.version_of(value))
+            for table in buffers
+            for key, value in table.items()
+            if is_dense(value) and not value.is_inference()
         ]
 
     def assignments(self) -> Iterator[tuple[dict[Any, Any], Any, Any]]:
@@ -152,6 +174,9 @@ class _Snapshot:
         for key, array, contents in self._arrays:
             if _contents(array) != contents:
                 raise _cannot_put_back(f"it changes the array {key!r} in place")
+        for key, buffer, version in self._buffers:
+            if _private.version_of(buffer) != version:
+                raise _cannot_put_back(f"it changes the buffer {key!r} in place")
         for key, target, length, tail in self._lists:
             if len(target) < length or any(map(is_not, _tail(target, length), tail)):
                 raise _cannot_put_back(f"it changes the list {key!r} other than by appending")
@@ -160,7 +185,7 @@ class _Snapshot:
 def _tables_in(value: Any, depth: int = 2) -> Iterator[dict[Any, Any]]:
     """The dict of an object's attributes, or a dict itself, and those of what that holds."""
     table = value if isinstance(value, dict) else getattr(value, "__dict__", None)
-    if not isinstance(table, dict) or len(table) > _MOST_WATCHED_ITEMS:
+    if not isinstance(table, dict) or len(table) > _MOST_ITEMS_IN_WATCHED_DICT:
         return
     yield table
     for key, child in table.items() if depth else ():
@@ -176,7 +201,7 @@ def _contents(array: Tensor | np.ndarray) -> Any:
 
 
 def _tail(items: Any, length: int) -> list[Any]:
-    start = max(0, length - _MOST_WATCHED_ITEMS)
+    start = max(0, length - _MOST_COMPARED_LIST_ITEMS)
     return items[start:length] if type(items) is list else list(items)[start:length]
 
 

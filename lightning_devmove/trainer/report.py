@@ -20,7 +20,6 @@ from ..scores.batch_scores import BatchScores
 from ..scores.mean_losses import mean_losses
 from ..scores.scoreboard import Scoreboard
 from ..scores.scores import Scores
-from ..scores.views import MOST_LISTED_TASKS
 from ..tasks.count_check import CountCheck
 from ..tasks.label_counts import LabelCounts
 from ..tasks.task_set import TaskSet
@@ -202,10 +201,10 @@ class Report:
         return ", ".join(new[:_MOST_NAMED]) + more
 
     def _compactly(self, print_results: Callable[..., None]) -> Callable[..., None]:
-        """With many tasks, print how their scores are spread in place of a line for each key."""
+        """With many figures, print their own table in place of a line for each key."""
 
         def print_compactly(results: list[dict[str, Any]], stage: str) -> None:
-            if len(self._tasks()) <= MOST_LISTED_TASKS:
+            if not any(scores.is_long for scores in self._published.values()):
                 return print_results(results, stage)
             hidden = {
                 f"{prefix}/{key}"

@@ -174,6 +174,61 @@ def test_a_sparse_buffer_or_a_list_of_ids_that_is_refilled_is_named(refilled, st
         make_trainer(accumulate_grad_batches=2).fit(Net(), loader(ROWS, 4, collate_fn=collate))
 
 
+class RefillingLate:
+    """From the second step on, each step's batches get a new buffer, in which one value changes."""
+
+    def __init__(self, how):
+        self.how = how
+
+    def __len__(self):
+        return len(BATCHES)
+
+    def __iter__(self):
+        for index, batch in enumerate(BATCHES):
+            if index % 2 == 0 or index < 2:
+                array, tensor = np.zeros(1_000_000, np.float32), torch.zeros(1_000_000)
+            yield batch | {"big": self.how(array, tensor, index)}
+
+
+def written(buffer, index):
+    buffer[101 + index] = 1
+    return buffer
+
+
+LATE_REFILLS = {
+    "tensor": lambda a, t, i: written(t, i),
+    "views at other addresses": lambda a, t, i: written(t, i)[i:],
+    "array": lambda a, t, i: written(a, i),
+    "array as a tensor": lambda a, t, i: torch.from_numpy(written(a, i)),
+    "reversed array": lambda a, t, i: written(a, i)[::-1][i:],
+    "tensor through NumPy": lambda a, t, i: (written(t.numpy(), i), t)[1],
+    "tensor, and then its clone": lambda a, t, i: written(t, i).clone() if i % 2 else t,
+}
+LATE_SHARING = {
+    "constant": lambda a, t, i: t,
+    "overlapping windows": lambda a, t, i: t[i : i + 500_000],
+    "halves of a tensor": lambda a, t, i: t.view(2, -1)[i % 2].fill_(i),
+    "halves of an array": lambda a, t, i: written(a.reshape(2, -1)[i % 2], i),
+    "small array": lambda a, t, i: a[:20_000],
+    "read-only array": lambda a, t, i: (a.setflags(write=False), a)[1],
+}
+
+
+@pytest.mark.parametrize("how", LATE_REFILLS)
+def test_a_small_overwrite_of_a_large_new_buffer_is_an_error_before_it_is_trained_on(how):
+    trainer = make_trainer(accumulate_grad_batches=2)
+    with pytest.raises(RuntimeError, match="'big' (was|may have been) overwritten"):
+        trainer.fit(Net(), RefillingLate(LATE_REFILLS[how]))
+    assert trainer.global_step == 1
+
+
+@pytest.mark.parametrize("how", LATE_SHARING)
+def test_batches_may_begin_to_share_memory_that_is_not_overwritten(how):
+    model = Net()
+    make_trainer(accumulate_grad_batches=2).fit(model, RefillingLate(LATE_SHARING[how]))
+    assert_same_weights(weights_of(model), train_plainly(chunks(ROWS, 8))[0])
+
+
 def test_the_same_for_a_datamodules_hook():
     class Data(L.LightningDataModule):
         def train_dataloader(self):

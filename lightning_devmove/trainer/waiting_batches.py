@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from .adapter.lookahead import LookAhead
 from .hook_effects import HookWatch
-from .overwrites import Fingerprint, OverwriteWatch, require_unchanged
+from .overwrites import Fingerprint, OverwriteWatch
 from .prepared_batch import PreparedBatch
 
 
@@ -67,6 +67,6 @@ class WaitingBatches:
 
     def take_turn(self, prepared: PreparedBatch) -> None:
         if prepared in self._fingerprints:
-            require_unchanged(prepared.batch, self._fingerprints.pop(prepared))
+            self._overwrites.require_unchanged(prepared.batch, self._fingerprints.pop(prepared))
             if prepared.kept is not None:
                 self._hook_watch.show(prepared.kept)

@@ -21,7 +21,8 @@ class Net(MultiTaskMixin, L.LightningModule):
         return self.tasks
 
     def forward(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return {key: head(batch["x"]) for key, head in self.heads.items() if self.active[key]}
+        outputs = {key: head(batch["x"]) for key, head in self.heads.items()}
+        return outputs | {"penalty": outputs["largest"].square()}
 
 
 class MadeUpData(L.LightningDataModule):

@@ -14,6 +14,13 @@ model:
         name: largest
         weight: 0.5
         class_weight: [1, 1, 2]
+        classes: [first, second, third]
+        metrics:
+          recall:
+            class_path: torchmetrics.classification.MulticlassRecall
+            init_args: {num_classes: 3, average: none}
+    - class_path: lightning_devmove.LossTask
+      init_args: {name: penalty, reduction: sum, weight: 0.01}
 optimizer:
   class_path: torch.optim.AdamW
   init_args: {lr: 0.05}

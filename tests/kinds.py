@@ -84,7 +84,8 @@ def cosine(output, label):
 
 
 def gaussian(output, label):
-    return F.gaussian_nll_loss(output[:, 0], label, output[:, 1].exp(), reduction="none")
+    mean, log_variance = output.unbind(1)
+    return (log_variance + (label - mean) ** 2 / log_variance.exp()) / 2
 
 
 def censored(output, label, is_bound):

@@ -2,6 +2,7 @@
 
 import gzip
 import importlib
+import json
 import random
 import re
 
@@ -124,23 +125,25 @@ def test_snips_learns_a_toy_language(example, tokenizer, tmp_path, capsys):
     BertModel(config).save_pretrained("encoder")
     tokenizer.save_pretrained("encoder")
     write_sentences(tmp_path / "snips" / "train", SENTENCES * 160)
-    write_sentences(tmp_path / "snips" / "test", SENTENCES)
-    example("snips").main(["snips", "--encoder=encoder", "--epochs=4"])
+    for part in ("dev", "test"):
+        write_sentences(tmp_path / "snips" / part, SENTENCES)
+    example("snips").main(["snips", "--encoder=encoder", "--epochs=4", "--output=out"])
     output = capsys.readouterr().out
     assert figures(output, "Intent accuracy") == figures(output, "Span F1") == [1]
+    written = map(json.loads, (tmp_path / "out" / "test.jsonl").read_text().splitlines())
+    assert [(row["words"], row["tags"], row["intent"]) for row in written] == SENTENCES
+    assert len([*(tmp_path / "out").glob("*.ckpt")]) == 1
 
 
 def test_only_a_words_first_piece_has_its_tag(example, tokenizer):
-    row = example("snips").encode(SENTENCES[0], tokenizer, ["Play"], ["O", "B-artist", "I-artist"])
+    row = example("snips").encode(SENTENCES[0], tokenizer, ["O", "B-artist", "I-artist"])
     assert row["slots"] == [-100, 0, 1, 2, -100, -100]
 
 
 def test_span_f1_counts_whole_spans(example):
-    tags = ["O", "B-a", "I-a", "I-b"]
-    rows = [{"slots": [-100, 1, 2, -100, 0, 1, 1]}]
-    guess = torch.eye(4)[torch.tensor([[3, 1, 2, 0, 3, 1, 2, 3]])]
+    gold, guess = ["B-a", "I-a", "O", "B-a", "B-a"], ["B-a", "I-a", "I-b", "B-a", "I-a"]
     # Three spans are wanted and three are found, of which the first alone is right.
-    assert example("snips").span_f1(rows, [{"slots": guess}], tags) == pytest.approx(1 / 3)
+    assert example("snips").span_f1([gold], [guess]) == pytest.approx(1 / 3)
 
 
 def test_sentences_whose_tags_do_not_fit_are_refused(example, tmp_path):

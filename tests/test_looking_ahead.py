@@ -99,6 +99,8 @@ NOT_REPLAYABLE = {
     "the array 'array' in place": (lambda m, v: m.array.fill(v), lambda m: m.array[0]),
     "the array 'buffer' in": (lambda m, v: m.buffer.data.fill_(v), lambda m: m.buffer.item()),
     "the array 'buffer' in place": (lambda m, v: m.buffer.fill_(v), lambda m: m.buffer.item()),
+    "the buffer 'num_batches_tracked'": (lambda m, v: m.norm(torch.rand(3, 2)), lambda m: m.norm),
+    "the buffer 'running_mean'": (lambda m, v: m.norm.running_mean.add_(v), lambda m: m.norm),
     "the list 'pair'": (lambda m, v: m.pair.__setitem__(0, v), lambda m: m.pair[0]),
     "other code has assigned 'flag'": (
         lambda m, v: setattr(m, "flag", True),
@@ -119,6 +121,7 @@ class Keeper(Net):
         self.number, self.box, self.array = 996, Box(0), np.zeros(2)
         self.table |= {"inner": {}, "log": [], "queue": collections.deque()}
         self.register_buffer("buffer", torch.tensor(0))
+        self.norm = torch.nn.BatchNorm1d(2, affine=False)
 
     def on_before_batch_transfer(self, batch, dataloader_idx):
         self.keep(self, batch["id"][0].item())
@@ -217,7 +220,7 @@ LATE_SHARING = {
 @pytest.mark.parametrize("how", LATE_REFILLS)
 def test_a_small_overwrite_of_a_large_new_buffer_is_an_error_before_it_is_trained_on(how):
     trainer = make_trainer(accumulate_grad_batches=2)
-    with pytest.raises(RuntimeError, match="'big' (was|may have been) overwritten"):
+    with pytest.raises(RuntimeError, match=r"'big' (was|may have been) overwritten"):
         trainer.fit(Net(), RefillingLate(LATE_REFILLS[how]))
     assert trainer.global_step == 1
 

@@ -23,6 +23,7 @@ from lightning_devmove.scores.batch_scores import Entries
 from lightning_devmove.scores.metric_feed import MetricFeed
 from lightning_devmove.trainer import pipeline
 
+from . import kinds
 from . import simulated_device as sim
 from .helpers import make_trainer
 from .models import Net, assert_same_weights, chunks, loader, make_rows, train_plainly, weights_of
@@ -108,6 +109,24 @@ def test_prefetch_copies_ahead_and_changes_no_result(accumulation):
     events = run(train, accumulation, 2)
     assert not any(syncs for _, syncs in events[1:])
     assert events[-1][0] == 2  # the batch was there; these are the factors of its two losses
+
+
+def train_every_kind(on_the_device):
+    # CTC reads its lengths on the host, and a label made in the step has to be counted there.
+    names = [name for name in kinds.NAMES if name not in ("text", "pseudo")]
+    model, data = kinds.AllKinds(names, selects=True), loader(kinds.make_rows(24), 4)
+    model.validation_step = None
+    if not on_the_device:
+        make_trainer(accumulate_grad_batches=2).fit(model, data)
+        return weights_of(model)
+    steps, _ = fit(model, data, accumulate_grad_batches=2)
+    return steps.weights, [events["syncs"] for events in steps.events[1:]]
+
+
+def test_every_kind_of_task_trains_with_no_sync():
+    weights, syncs = run(train_every_kind, True)
+    assert_same_weights(weights, train_every_kind(False))
+    assert syncs == [0] * 5
 
 
 def copies_for_the_last_batch(workers, prefetch):

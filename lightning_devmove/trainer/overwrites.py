@@ -159,9 +159,7 @@ def _arrays_in(node: Any, path: Parts = ()) -> Iterator[tuple[Parts, Any]]:
     if isinstance(node, Tensor):
         if is_dense(node):
             yield path, node
-    elif isinstance(node, np.ndarray):
-        yield path, node
-    elif (
+    elif isinstance(node, np.ndarray) or (
         type(node) is list
         and node
         and all(isinstance(end, _SCALARS) for end in (node[0], node[-1]))

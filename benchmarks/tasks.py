@@ -28,6 +28,11 @@ from .timing import QUIET, compare, print_table, show_time, start
 bce = F.binary_cross_entropy_with_logits
 
 
+def by_column(output, label):
+    """Its use of a shape hides that it is elementwise."""
+    return bce(output, label.view(output.shape), reduction="none")
+
+
 def holey(rows, columns, missing):
     return (
         torch.rand(rows, columns)
@@ -115,6 +120,9 @@ def losses(device, timed):
         "ToxCast with a custom loss": columns(
             128, 617, 0.71, device, loss=partial(bce, reduction="none")
         ),
+        "ToxCast with a loss that is called by column": columns(
+            128, 617, 0.71, device, loss=by_column
+        ),
         "240 multiclass heads": heads(240, device),
         "segmentation: 4 x 21 x 256 x 256": segmentation(device),
     }
@@ -165,6 +173,30 @@ class Vectorised(Plain):
 
     def on_validation_epoch_end(self):
         self.log("val/auroc", self.auroc.compute())
+
+
+class VectorisedWithTrainMetrics(Vectorised):
+    def setup(self, stage):
+        super().setup(stage)
+        self.train_auroc = self.auroc.clone()
+
+    def training_step(self, batch):
+        output = self(batch)
+        self.log("train/loss", loss := self.loss(output, batch["y"]))
+        self.train_auroc.update(output.detach().sigmoid(), batch["y"].nan_to_num(-1).long())
+        return loss
+
+    def on_train_epoch_end(self):
+        self.log("train/auroc", self.train_auroc.compute())
+
+
+class Bare(Plain):
+    """The network and the optimizer, with next to no loss and no metric."""
+
+    def training_step(self, batch):
+        return self(batch).sum()
+
+    validation_step = training_step
 
 
 class Looped(Vectorised):
@@ -300,12 +332,16 @@ def epochs(device, timed, toxcast):
             "all": OursWithTrainMetrics,
             "per-task loop": Looped,
             "vectorised": Vectorised,
+            "vectorised, all": VectorisedWithTrainMetrics,
+            "bare": Bare,
         }
         setup = (1024, 512, count), device, inputs, labels[:, :count].contiguous(), 128, 0.1
-        times = timed({key: epoch(model, *setup) for key, model in types.items()}, rounds=3)
+        times = timed({key: epoch(model, *setup) for key, model in types.items()}, rounds=5)
+        with_all = {"vectorised": times["vectorised, all"]}
         rows += (
             row(name, times),
-            row("the same, and training AUROC in ours alone", times | {"ours": times["all"]}),
+            row("the same, with training AUROC", {"ours": times["all"], **with_all}),
+            row("the bare network, with no loss or metric", {"ours": times["bare"], **with_all}),
         )
     setup = (32, 64, 1), device, torch.rand(32 * 200, 32), torch.rand(32 * 200, 1), 32
     times = timed(

@@ -11,7 +11,6 @@ from ..batches.walk import apply_to_sample
 from ..tasks.extras import extras_for
 from ..tasks.labels import Labels
 from ..tasks.losses import TaskLosses
-from ..tasks.task import parameter_names
 from ..tasks.tensors import to_host_array
 
 _BYTES_PER_LISTED_ROW = 256
@@ -121,9 +120,9 @@ def _for_metrics(losses: TaskLosses, labels: Labels) -> tuple[Any, Any, dict[str
         values, golds = aligned.entries()
         if not task._has_logits:
             values = task._reported(values, labels.by_entry).detach()
-    keywords = extras_for(labels, losses.batch, *task.metrics.values()) if task.extras else {}
+    keywords = extras_for(labels, losses.batch, task._metric_keywords)
     weights = labels.weight_by_position()
-    if weights is not None and "sample_weight" in parameter_names(*task.metrics.values()):
+    if weights is not None and "sample_weight" in task._metric_keywords:
         keywords["sample_weight"] = labels.pick(weights)
     if labels.is_dense or aligned.selected_dims or keywords or task._is_by_row:
         # Picking may have made no copy, and the model or the loader may use the memory again.

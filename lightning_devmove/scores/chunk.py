@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..tasks.labels import columns_of
 from ..tasks.task import Task
-from ..tasks.tensors import to_host_array, widest_float
+from ..tasks.tensors import to_host_array
 from .batch_scores import Entries
 from .metric_kinds import Form
 
@@ -42,10 +42,8 @@ class Chunk:
     @classmethod
     def join(cls, task: Task, batches: Sequence[Entries]) -> Chunk:
         first, width = batches[0], len(task.names)
-        if task._is_by_row:
-            return cls(task, first.values, first.golds, first.keywords, None)
         # Hundreds of small updates are quicker on the host than as kernels with syncs between.
-        is_for_host = width > 1 or widest_float(first.values.device) is not torch.float64
+        is_for_host = width > 1 or getattr(first.values, "is_mps", False)  # which has no float64
 
         def joined(parts: list[Any]) -> Any:
             if not isinstance(parts[0], Tensor):

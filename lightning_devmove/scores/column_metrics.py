@@ -14,7 +14,8 @@ from torchmetrics import Metric
 from .. import _private
 from ..batches.move import move_to_device
 from ..batches.walk import apply_to_sample
-from ..tasks.task import Task, parameter_names
+from ..tasks.keywords import keywords_of
+from ..tasks.task import Task
 from .chunk import Chunk
 from .metric_kinds import Form, form_for, is_torchmetrics_own, parts_of
 
@@ -34,7 +35,7 @@ class ColumnMetrics:
     def __init__(self, task: Task, name: str) -> None:
         self._task, self._name, self._template = task, name, task.metrics[name]
         self._form = form_for(self._template, task)
-        self._keywords = parameter_names(self._template)
+        self._keywords = keywords_of(self._template)
         self._is_lent = len(parts_of(self._template)) == 1 and is_torchmetrics_own(self._template)
         self._dtype: torch.dtype | None = None
         self._device: torch.device | None = None
@@ -52,6 +53,8 @@ class ColumnMetrics:
             self._update(column, fields[0], fields[1], dict(zip(keywords, fields[2:])))
 
     def export(self) -> Export:
+        for metric in list(self._copies.values())[:1]:
+            self._require_all_in_states(metric)
         states = {c: [part.metric_state for part in parts_of(self._of(c))] for c in self._updated}
         # Copies: a state may be a view of all columns' entries, which pickling would send whole.
         return self._dtype, apply_to_sample(lambda state: state.to("cpu", copy=True), states)
@@ -65,6 +68,8 @@ class ColumnMetrics:
 
     def reset(self) -> None:
         self._attributes, self._updated = {}, set()
+        if len(parts_of(self._template)) == 1:  # only a wrapper, such as MinMaxMetric, spans epochs
+            self._copies = {}
         for metric in self._copies.values():
             metric.reset()
 
@@ -77,6 +82,17 @@ class ColumnMetrics:
         for part in parts_of(self._metric):
             _private.never_sync(part)
         self._blank, self._state_names = dict(vars(self._metric)), list(self._metric.metric_state)
+
+    def _require_all_in_states(self, metric: Metric) -> None:
+        for part, blank in zip(parts_of(metric), parts_of(self._metric)):
+            for name, value in vars(part).items():
+                is_plain_list = type(value) is list and name not in part.metric_state
+                if is_plain_list and len(value) > len(vars(blank).get(name) or ()):
+                    raise self._task.error(
+                        f"metric {self._name!r} gathers values in its attribute {name!r}, so it "
+                        "would score one rank's rows alone. Register that with `add_state`, or "
+                        "pass a function."
+                    )
 
     def _padded(self, preds: Any) -> Any:
         """A batch may have fewer classes than the metric, as in extractive question answering."""

@@ -9,7 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from ..batches.walk import apply_to_sample
-from ..tasks.task import Task, parameter_names
+from ..tasks.keywords import keywords_of
+from ..tasks.task import Task
 from ..tasks.tensors import to_host_array
 from .chunk import Chunk, order_by_column, take_items
 from .column_metrics import unsuited_metric
@@ -30,7 +31,7 @@ class FunctionMetrics:
 
     def __init__(self, task: Task, name: str) -> None:
         self._task, self._name, self._function = task, name, task.metrics[name]
-        self._keywords = parameter_names(self._function)
+        self._keywords = keywords_of(self._function)
         self._kept: list[Kept] = []
 
     def update(self, chunk: Chunk) -> None:

@@ -81,7 +81,11 @@ class MetricFeed:
         for batches in self._alike(pending):
             chunk = None if batches[0].values is None else Chunk.join(self._task, batches)
             # A row's prediction may hide a NaN, as argmax does, but its loss shows it.
-            row_losses = batches[0].losses if self._task._is_by_row else None
+            row_losses = None
+            if chunk is not None and self._task._is_by_row:
+                row_losses = torch.cat(
+                    [one.losses for one in batches if one.losses is not None]
+                ).cpu()
             if chunk is not None:
                 self._slice(None).update(chunk, row_losses)
             if not self._task._is_sliced:
@@ -89,7 +93,7 @@ class MetricFeed:
             for name, index, tallies in split_into_slices(batches, len(self._task.names)):
                 self._slice(name).tallies += tallies
                 if chunk is not None and len(index):
-                    own_losses = None if row_losses is None else row_losses.cpu()[index]
+                    own_losses = None if row_losses is None else row_losses[index]
                     self._slice(name).update(chunk.take(index), own_losses)
 
     @torch.inference_mode()
@@ -117,13 +121,13 @@ class MetricFeed:
         return self._slices[name]
 
     def _alike(self, pending: list[Entries]) -> Iterable[list[Entries]]:
-        """Those that can be joined. Class counts may vary, and mixup makes some labels soft."""
-        if self._task._is_by_row:
-            return [[entries] for entries in pending]
+        """Those that can be joined. Lengths and class counts vary, and mixup makes labels soft."""
         groups: dict[Hashable, list[Entries]] = {}
         for entries in pending:
             fields = entries.values, entries.golds, *entries.keywords.values()
-            key = tuple((one.shape[1:], one.dtype) for one in fields if isinstance(one, Tensor))
+            key = tuple(
+                (f.shape[1:], f.dtype) if isinstance(f, Tensor) else type(f) for f in fields
+            )
             groups.setdefault(key, []).append(entries)
         return groups.values()
 

@@ -15,6 +15,7 @@ from .labels import Labels, of_column
 from .losses import Shown
 from .task import Task
 from .task_set import TaskSet
+from .tensors import plain
 
 
 class Active:
@@ -100,7 +101,7 @@ class Active:
                 f"Found {list(tensor.shape)}."
             )
         self._note_shown(current, Shown(labels.counted_mask, dims))
-        return labels.select(tensor, dims, self._column)
+        return labels.select(plain(tensor), dims, self._column)
 
     def _labels(self, current: CurrentBatch) -> Labels | None:
         return current.recount_if_changed(current.batch, self._number).of(self._number)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..batches.lookup import ABSENT, lookup
 from ..batches.paths import Parts, parse, show
 from ..batches.walk import tensors_in
-from .tensors import is_present
+from .tensors import is_present, plain
 
 CountLike = str | int | tuple[str | int, ...] | Callable[[Any], Any]
 
@@ -65,7 +65,7 @@ class Count:
         if isinstance(found, np.ndarray) and found.dtype.kind in "biuf":
             found = torch.tensor(found)
         if isinstance(found, Tensor) and found.ndim:
-            found = self._labels_in(found)
+            found = self._labels_in(plain(found))
         elif self._shift:
             raise self._error(f"shift needs labels at {show(self.path)}. Found {found!r}.")
         return self.number(found, f"a count at {show(self.path)} that is no tensor of labels")

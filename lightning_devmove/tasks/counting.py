@@ -13,7 +13,7 @@ from .labels import Labels, columns_of, find_entries, sum_by_column
 from .layout import LabelFields, by_position, shape_of_positions
 from .shapes import Shape
 from .task import Task
-from .tensors import comparable, to_host_array, widest_float
+from .tensors import comparable, plain, to_host_array, widest_float
 
 # From this size on, a label's entries are not listed unless its task needs more than their range.
 LARGE_LABEL = 1 << 16
@@ -107,6 +107,8 @@ def count_stack(tasks: Sequence[Task], numbers: list[int], labels: list[Tensor])
 
 
 def stacked(labels: list[Tensor]) -> Tensor:
+    if type(labels[0]) is not Tensor:
+        labels = list(map(plain, labels))
     return torch.cat(labels).view(len(labels), len(labels[0]))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,21 +15,21 @@ from ..batches.walk import paths_in
 from .labels import Labels, take
 from .layout import shifted, spread
 from .shapes import same_but_for_ones
-from .task import Task, parameter_names
+from .task import Task
+from .tensors import plain
 
 
-def extras_for(labels: Labels, batch: Any, *readers: Any) -> dict[str, Any]:
-    """The extras that any of `readers` names, at each entry."""
-    task = labels.task
+def extras_for(labels: Labels, batch: Any, keywords: Collection[str]) -> dict[str, Any]:
+    """Those of the task's extras that are among `keywords`, at each entry."""
     return {
         keyword: at_entries(labels, batch, f"extra {keyword!r}", path)
-        for keyword, path in paths_for(task, *readers).items()
+        for keyword, path in labels.task.extras.items()
+        if keyword in keywords
     }
 
 
-def paths_for(task: Task, *readers: Any) -> dict[str, Parts]:
-    named = parameter_names(*readers) if task.extras else ()
-    return {keyword: path for keyword, path in task.extras.items() if keyword in named}
+def paths_for(task: Task, decode: Any) -> dict[str, Parts]:
+    return {key: path for key, path in task.extras.items() if key in task._decode_keywords}
 
 
 def required(task: Task, batch: Any, role: str, path: Parts) -> Any:
@@ -49,7 +49,7 @@ def at_entries(labels: Labels, batch: Any, role: str, path: Parts) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = torch.tensor(value)
     if isinstance(value, Tensor):
-        value = _by_position(labels, f"the {role}", value)
+        value = _by_position(labels, f"the {role}", plain(value))
         if value.is_cpu and not labels.is_dense:  # the label's own index may be on a device
             return take(value, len(shape), torch.from_numpy(labels.host_index()))
         return labels.pick(value)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .shapes import Shape, same_but_for_ones
 from .task import Task
-from .tensors import to_device, widest_float
+from .tensors import plain, to_device, widest_float
 
 
 class LabelFields(NamedTuple):
@@ -26,7 +26,7 @@ class LabelFields(NamedTuple):
 
 def by_position(task: Task, fields: LabelFields, is_vector: bool) -> tuple[Tensor, Tensor | None]:
     """The label with its positions first, and sample weights that broadcast against those."""
-    label, weights, mask = fields
+    label, weights, mask = plain(fields.label), fields.sample_weight, fields.mask
     if not label.ndim:
         label = label.reshape(1)
     if is_vector:
@@ -58,7 +58,7 @@ def spread(task: Task, role: str, values: Tensor, shape: Shape) -> Tensor:
     given = tuple(values.shape) or (1,)
     for dims in range(len(shape), 0, -1):
         if same_but_for_ones(given, shape[:dims]):
-            return _with_dims(values.reshape(shape[:dims]), len(shape))
+            return _with_dims(plain(values).reshape(shape[:dims]), len(shape))
     each_label = f", or for each label, {list(shape)}" if len(shape) > 1 else ""
     raise task.error(
         f"{role} must have one value for each row, [{shape[0]}]{each_label}. "

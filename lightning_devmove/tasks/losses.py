@@ -19,7 +19,15 @@ from .own_loss import call_loss
 from .shapes import kind_that_fits
 from .task import Task
 from .task_set import TaskSet
-from .tensors import at_least_float32, floats_like, index_on, to_device, to_host_array, widest_float
+from .tensors import (
+    at_least_float32,
+    floats_like,
+    index_on,
+    plain,
+    to_device,
+    to_host_array,
+    widest_float,
+)
 
 # Below this many values, a device gains more from fewer kernels than from fewer entries.
 SMALL_OUTPUT = 1 << 22
@@ -150,7 +158,7 @@ class TaskLosses:
             output, golds = self.align(labels).detached().entries()
             if task.gold is not None:
                 golds = at_entries(labels, self.batch, "gold", task.gold)
-            extras = extras_for(labels, self.batch, task.decode)
+            extras = extras_for(labels, self.batch, task._decode_keywords)
             self._decoded[number] = task._decoded(output, extras), golds
         return self._decoded[number]
 
@@ -297,7 +305,7 @@ def _picked_losses(aligned: AlignedOutput, batch: Any, only_columns: np.ndarray 
     if only_columns is not None:
         is_kept = to_device(only_columns[labels.columns()], output.device)
         output = output.where(along_rows(is_kept, output.ndim), output.detach())
-    extras = extras_for(labels, batch, task._loss_function) if task.extras else {}
+    extras = extras_for(labels, batch, task._loss_keywords) if task.extras else {}
     losses = task._losses(output, label, labels.by_entry, partial(call_loss, labels, extras))
     if only_columns is not None:
         losses = losses.where(is_kept, 0)
@@ -376,4 +384,4 @@ def _output(task: Task, outputs: Outputs) -> Tensor:
     if not isinstance(output, Tensor) or not output.is_floating_point():
         found = output.dtype if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise task.error(f"the output must be a floating-point tensor. Found {found}.")
-    return output
+    return plain(output)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
+from functools import cached_property
 from numbers import Real
 from typing import Any, Literal, TypeVar
 
@@ -18,6 +17,7 @@ from torchmetrics import Metric, MetricCollection
 from ..batches.paths import Parts, parse
 from ..remembered import RemembersArguments
 from .count import Count, CountLike
+from .keywords import keywords_of
 from .loss_objects import place_buffers
 from .shapes import Shape
 
@@ -265,6 +265,10 @@ class Task(RemembersArguments):
     def _loss_function(self) -> Callable[..., Tensor]:
         return self.default_loss if self.loss is None else self.loss
 
+    @cached_property
+    def _loss_keywords(self) -> set[str]:
+        return keywords_of(self._loss_function, positional=3 if self._is_by_row else 2)
+
     def _check_output(self, output: Tensor, labels: Tensor | float) -> None:
         """Raise if an aligned output cannot answer vector labels, or a greatest label."""
 
@@ -330,6 +334,14 @@ class Task(RemembersArguments):
     @property
     def _is_sliced(self) -> bool:
         return bool(self.slices) or self.slice_by is not None
+
+    @cached_property
+    def _metric_keywords(self) -> set[str]:
+        return set().union(*map(keywords_of, self.metrics.values()))
+
+    @cached_property
+    def _decode_keywords(self) -> set[str]:
+        return keywords_of(self.decode, positional=1)
 
     def _reported(self, output: Tensor, pick: Pick | None = None) -> Tensor:
         """The probabilities of entries, given with their `pick`, or else of whole rows."""
@@ -408,7 +420,7 @@ class Task(RemembersArguments):
     def _checked_extras(self, extras: Any) -> dict[str, Parts]:
         if not isinstance(extras, Mapping):
             raise self.error(f"extras must be a dict of paths by keyword. Found {extras!r}.")
-        named = parameter_names(self._loss_function, self.decode, *self.metrics.values())
+        named = self._loss_keywords | self._decode_keywords | self._metric_keywords
         if unread := [keyword for keyword in extras if keyword not in named]:
             raise self.error(
                 f"an extra is passed only to a loss, decode or metric with a parameter of its "
@@ -435,21 +447,6 @@ class Task(RemembersArguments):
                     "scikit-learn's are, `fn(golds, probs)`. Pass torchmetrics' class instead."
                 )
         return dict(metrics.items())
-
-
-def parameter_names(*readers: Any) -> set[str]:
-    """Those of functions, of modules' `forward` and of metrics' `update`."""
-    functions: list[Any] = []
-    for reader in filter(callable, readers):
-        if isinstance(reader, Metric):  # a wrapper passes its keywords on
-            functions += [part.update for part in reader.modules() if isinstance(part, Metric)]
-        else:
-            functions.append(reader.forward if isinstance(reader, nn.Module) else reader)
-    names: set[str] = set()
-    for function in functions:
-        with suppress(ValueError):  # a function written in C has no signature
-            names.update(inspect.signature(function).parameters)
-    return names
 
 
 def _call(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:

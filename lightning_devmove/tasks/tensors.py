@@ -21,6 +21,13 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if kind_of(device) == "mps" else torch.float64
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """Without a subclass's metadata, such as MONAI keeps by row, which picking would upset."""
+    if type(tensor) is Tensor or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return tensor  # a subclass that runs its own kernels has no plain values
+    return tensor.as_subclass(Tensor)
+
+
 def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in _WIDE_ENOUGH else tensor.float()
 

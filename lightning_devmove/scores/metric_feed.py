@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,7 +122,7 @@ class MetricFeed:
 
     def _alike(self, pending: list[Entries]) -> Iterable[list[Entries]]:
         """Those that can be joined. Lengths and class counts vary, and mixup makes labels soft."""
-        groups: dict[Hashable, list[Entries]] = {}
+        groups: dict[tuple[Any, ...], list[Entries]] = {}
         for entries in pending:
             fields = entries.values, entries.golds, *entries.keywords.values()
             key = tuple(

@@ -6,6 +6,7 @@ from .batches.walk import apply_to_sample
 from .data.collator import TaskCollator
 from .data.mixer import TaskMixer
 from .data.packed_collate import PackedCollate
+from .exact_loss.callback import ExactLoss
 from .precision.guard import LossScaleGuard
 from .precision.master_weights import MasterWeightsPrecision
 from .predictions.collector import PredictionCollector
@@ -28,6 +29,7 @@ __all__ = [
     "Active",
     "BatchTransfer",
     "BinaryTask",
+    "ExactLoss",
     "Gathered",
     "LossScaleGuard",
     "LossShares",

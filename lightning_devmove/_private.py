@@ -26,6 +26,23 @@ def clone_all(tensors: list[Tensor]) -> list[Tensor]:
     return clones
 
 
+def multiply_all(tensors: list[Tensor], factor: float | Tensor) -> None:
+    """In place. On CUDA, one kernel serves them all if they have the factor's dtype."""
+    torch._foreach_mul_(tensors, factor)
+
+
+def map_sparse_values(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """The public `values` wants a coalesced tensor, and coalescing waits for the device."""
+    values = function(tensor._values())
+    return torch.sparse_coo_tensor(tensor._indices(), values, tensor.shape, check_invariants=False)
+
+
+def flat_parameters(model: nn.Module) -> list[Tensor]:
+    """The tensors in which FSDP gathers gradients, which `use_orig_params` hides."""
+    found = (getattr(vars(part).get("_handle"), "flat_param", None) for part in model.modules())
+    return [flat for flat in found if flat is not None]
+
+
 def version_of(tensor: Tensor) -> object:
     """A value that changes with each in-place edit. An inference tensor's equals no other."""
     return object() if tensor.is_inference() else tensor._version

@@ -47,12 +47,12 @@ class IdleHeads:
 
     def reach_all(self, loss: Tensor) -> Tensor:
         """DDP waits until backward has visited every parameter."""
-        return _Reach.apply(loss, *self._trainable())
+        return _Reach.apply(loss, *self.trainable())
 
     def watch_backward(self) -> None:
         if self._is_sharded or not self.is_wrapped():
             return
-        parameters = self._trainable()
+        parameters = self.trainable()
         is_used = np.array([parameter.grad is not None for parameter in parameters], dtype=np.int32)
 
         def note(position: int, gradient: Tensor | None) -> None:
@@ -93,5 +93,5 @@ class IdleHeads:
             scaler.unscale_(optimizer)
         self._stand_in.grad, self._stand_in = None, None
 
-    def _trainable(self) -> list[nn.Parameter]:
+    def trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self._parameters if parameter.requires_grad]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -26,6 +27,7 @@ from .adapter.namespaces import is_users
 from .adapter.patched_trainer import PatchedTrainer
 from .hook_effects import HookWatch
 from .loaders import Loaders
+from .origins import Origins, keeping_versions
 from .path_watch import PathWatch
 from .prepared_batch import PreparedBatch
 from .waiting_batches import WaitingBatches
@@ -62,9 +64,12 @@ class Pipeline:
     """There is one for a run, however many of our callbacks and mixins take part.
 
     Attributes:
-        members: The settings of those that take part, under "callback" and "mixin".
+        members: The settings of those that take part, under "callback", "mixin" and
+            "exact_loss".
         patches: What is undone when the run ends.
         copies: The copies to the device so far.
+        in_hand: The batch of the running step, or of the latest, as it left the host.
+        origins: If a member has set it, it learns which host tensor each of the step's came from.
     """
 
     def __init__(self, trainer: Trainer, patched: PatchedTrainer) -> None:
@@ -75,6 +80,8 @@ class Pipeline:
         self.patches = Patches()
         self.loaders = Loaders(trainer, self.patches)
         self.copies = 0
+        self.in_hand: PreparedBatch | None = None
+        self.origins: Origins | None = None
         self._patched = patched
         owners = [
             owner for owner in (self.module, loops.datamodule_of(trainer)) if owner is not None
@@ -131,6 +138,11 @@ class Pipeline:
     def finish(self) -> None:
         self.patches.undo()
 
+    @cached_property
+    def only_watches(self) -> bool:
+        """ExactLoss alone leaves casting and moving to Lightning, so that no step sees a change."""
+        return self.members.keys() == {"exact_loss"}
+
     def process_dataloader(self, loader: Any) -> Any:
         return self.loaders.process(loader)
 
@@ -141,6 +153,12 @@ class Pipeline:
             return batch
         is_the_loops_call = loops.running_hook(self.module) is None
         self._batch_is_from_loop = is_the_loops_call or self._index_ahead is not None
+        if self.origins is not None and is_the_loops_call:
+            self.origins.clear()
+        if self.only_watches:
+            convert = self._patched.stock_convert_input
+            is_followed = is_the_loops_call and self._patched.plugin_casts
+            return self._follow(batch, convert) if is_followed else convert(batch)
         if (
             self.task_run
             and self.trainer.accumulate_grad_batches > 1
@@ -150,13 +168,15 @@ class Pipeline:
         return self._patched.convert_without_casting(batch)
 
     def batch_to_device(self, batch: Any, device: torch.device | None, loader: int) -> Any:
+        if self.only_watches:
+            return self._watch_lightning_move(batch, device, loader)
         device = self._device if device is None else resolve_device(device)
         if loops.running_hook(self.module) != "batch_to_device":  # the user's call, not a loop's
             if self.moves_batches:
                 return self._after_hook(self._call_our_transfer(batch, device, loader), loader)
             moved = self._call_users_transfer(self._cast(batch), device, loader)
             return self._after_hook(moved, loader)
-        prepared = self._prepared(batch, loader)
+        self.in_hand = prepared = self._prepared(batch, loader)
         self.paths.look_at(prepared)
         if self.task_run is not None:
             self.task_run.begin_batch(prepared)
@@ -176,14 +196,16 @@ class Pipeline:
         return self._prepared(batch, loader) if is_last else batch
 
     def move(self, batch: Any, device: torch.device) -> Any:
-        if self.task_run is not None and torch.is_inference_mode_enabled():
-            # Inference tensors have no version counter, by which we notice edits to labels.
-            with torch.inference_mode(False), torch.no_grad():
+        notices_edits = self.task_run is not None or self.origins is not None
+        if notices_edits and torch.is_inference_mode_enabled():
+            with keeping_versions():
                 return self.move(batch, device)
         moved, copies = send(batch, device, self.policy, self._is_prefetching)
         self.copies += copies
         if self.task_run is not None and not self.moves_batches:
             self.task_run.note_move(batch, moved)
+        if self.origins is not None and not self.moves_batches:
+            self.origins.note(batch, moved)
         return moved
 
     # Preparing and moving.
@@ -196,7 +218,10 @@ class Pipeline:
         kept = self._hook_watch.after_call(is_ahead=index is not None)
         index = self.loaders.next_index(loader) if index is None else index
         prepared = PreparedBatch(batch, index, loader, kept)
-        return prepared if self.task_run is None else self.task_run.count(prepared)
+        if self.task_run is not None:
+            return self.task_run.count(prepared)
+        padding = self.loaders.padding_in(index, loader)
+        return replace(prepared, padding=padding) if padding else prepared
 
     def _prepare_ahead(self, batch: Any, index: int, loader: int) -> PreparedBatch:
         """Do for a later batch what the loop has done for the current one."""
@@ -215,7 +240,9 @@ class Pipeline:
         elif self.moves_batches:
             batch = self._call_our_transfer(prepared.batch, device, prepared.loader)
         else:
-            batch = self._cast(prepared.batch)
+            batch = self._follow(prepared.batch, self._cast)
+        if self.origins is not None and self.moves_batches:
+            self.origins.note(prepared.batch, batch)
         if self.task_run is not None:
             self.task_run.arrive(prepared, batch)
         return (
@@ -244,6 +271,22 @@ class Pipeline:
         if AFTER in self._users_hooks and not self._patched.has_users_strategy:
             return loops.call_batch_hook(self.module, AFTER, batch, loader)
         return batch
+
+    def _watch_lightning_move(self, batch: Any, device: torch.device | None, loader: int) -> Any:
+        if loops.running_hook(self.module) == "batch_to_device":
+            self.in_hand = self._prepared(batch, loader)
+            if self.moves_batches and device is None and kind_of(self._device) != "cpu":
+                # Lightning's two calls, taken apart, since the second may change the values.
+                target = self.trainer.strategy.root_device
+                moved = self._follow(
+                    batch, lambda b: loops.call_batch_hook(self.module, TRANSFER, b, target, loader)
+                )
+                return self._after_hook(moved, loader)
+        return self._patched.stock_batch_to_device(batch, device, loader)
+
+    def _follow(self, batch: Any, cast_or_move: Callable[[Any], Any]) -> Any:
+        origins = self.origins
+        return cast_or_move(batch) if origins is None else origins.follow(batch, cast_or_move)
 
     # Prefetch.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -29,12 +28,11 @@ from .pipeline import Pipeline
 from .prepared_batch import PreparedBatch
 from .ranks import Ranks
 from .report import Report
+from .unsupported import refuse_unsupported
 from .window import Window
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
-
-_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 class TaskRun:
@@ -50,7 +48,7 @@ class TaskRun:
 
     def __init__(self, pipeline: Pipeline) -> None:
         trainer, module = pipeline.trainer, pipeline.module
-        _refuse_unsupported(trainer, module)
+        refuse_unsupported(trainer, "MultiTaskMixin", has_idle_heads=True)
         self._trainer, self._pipeline = trainer, pipeline
         self.module: Any = module
         self.ranks = Ranks(trainer)
@@ -259,22 +257,3 @@ class TaskRun:
         """Whether this backward is the last of a step in which some task has no label."""
         has_idle_task = self._divisors is not None and not self._divisors.all()
         return has_idle_task and not loops.is_accumulating(self._trainer)
-
-
-def _refuse_unsupported(trainer: Trainer, module: Any) -> None:
-    strategy, reason = trainer.strategy, None
-    steps = filter(None, (getattr(module, name) for name in _STEPS))
-    if any("dataloader_iter" in inspect.signature(step).parameters for step in steps):
-        reason = "a step that takes dataloader_iter fetches batches whose labels we cannot count"
-    elif strategy.handles_gradient_accumulation:
-        reason = f"{type(strategy).__name__} accumulates and scales gradients in its own way"
-    elif loops.has_static_graph(trainer):
-        reason = "with static_graph=True, DDP stops averaging a head that is idle in the first step"
-    elif trainer.world_size > 1 and not torch.distributed.is_initialized():
-        reason = f"{type(strategy).__name__} does not use torch.distributed, which adds up counts"
-    elif trainer.world_size > 1:
-        shares = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", trainer.world_size)
-        if shares != trainer.world_size:
-            reason = "under tensor parallelism several ranks see the same rows"
-    if reason is not None:
-        raise ValueError(f"MultiTaskMixin cannot give exact results in this setup: {reason}.")

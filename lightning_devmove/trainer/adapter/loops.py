@@ -24,6 +24,7 @@ _NEEDED = (
     "fit_loop._data_fetcher",
     "fit_loop._should_accumulate",
     "fit_loop._skip_backward",
+    "fit_loop.epoch_loop.automatic_optimization.run",
     "fit_loop.epoch_loop.val_loop._data_source.is_defined",
     "fit_loop.epoch_loop.batch_progress.current.ready",
     "lightning_module._call_batch_hook",

@@ -24,6 +24,8 @@ _ATTRIBUTE = "devmove_patches"
 class Run(Protocol):
     """One fit, validate, test or predict, to which the patches pass their calls."""
 
+    @property
+    def only_watches(self) -> bool: ...
     def convert_input(self, batch: Any) -> Any: ...
     def batch_to_device(self, batch: Any, device: torch.device | None, loader: int) -> Any: ...
     def process_dataloader(self, loader: Any) -> Any: ...
@@ -37,6 +39,7 @@ class PatchedTrainer:
         runs: The last is the one that is running. There are several if a callback of a fit calls
             `trainer.test`.
         precision: The dtype to which the Trainer would cast every floating tensor, if any.
+        plugin_casts: Whether the plugin's `convert_input` does that, and not FSDP.
         has_users_strategy: Whether the strategy's `batch_to_device` is the user's.
     """
 
@@ -47,20 +50,22 @@ class PatchedTrainer:
         self.runs: list[Run] = []
         self._outer_metrics: list[dict[str, Any]] = []
         strategy, plugin = trainer.strategy, trainer.precision_plugin
-        self.precision, self._plugin_casts = stock_cast(trainer)
+        self.precision, self.plugin_casts = stock_cast(trainer)
         self.has_users_strategy = is_users("batch_to_device", strategy)
         self.stock_batch_to_device = strategy.batch_to_device
-        self._stock_convert_input = plugin.convert_input
+        self.stock_convert_input = plugin.convert_input
         self._stock_process_dataloader = strategy.process_dataloader
         self._stock_on_exception = strategy.on_exception
         self._stock_loop_state = trainer.fit_loop.on_save_checkpoint
+        self._stock_redirection = strategy._forward_redirection
+        self._hiding_redirection = hiding_the_batch(self._stock_redirection)
         patch = self._patches.set
         patch(trainer, _ATTRIBUTE, self)
         patch(plugin, "convert_input", self._convert_input)
         patch(strategy, "batch_to_device", self._batch_to_device)
         patch(strategy, "process_dataloader", self._process_dataloader)
         patch(strategy, "on_exception", self._on_exception)
-        patch(strategy, "_forward_redirection", hiding_the_batch(strategy._forward_redirection))
+        patch(strategy, "_forward_redirection", self._redirect)
         patch(trainer.fit_loop, "on_save_checkpoint", self._loop_state)
 
     @staticmethod
@@ -92,7 +97,7 @@ class PatchedTrainer:
 
     def convert_without_casting(self, batch: Any) -> Any:
         """The plugin's cast would round labels before any hook could stop it, so a run casts."""
-        return batch if self._plugin_casts else self._stock_convert_input(batch)
+        return batch if self.plugin_casts else self.stock_convert_input(batch)
 
     def _convert_input(self, batch: Any) -> Any:
         return self.runs[-1].convert_input(batch)
@@ -101,6 +106,10 @@ class PatchedTrainer:
         self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
     ) -> Any:
         return self.runs[-1].batch_to_device(batch, device, dataloader_idx)
+
+    def _redirect(self, *args: Any, **kwargs: Any) -> Any:
+        is_stock = self.runs[-1].only_watches
+        return (self._stock_redirection if is_stock else self._hiding_redirection)(*args, **kwargs)
 
     def _process_dataloader(self, loader: Any) -> Any:
         return self._stock_process_dataloader(self.runs[-1].process_dataloader(loader))

@@ -1,0 +1,1 @@
+"""`ExactLoss`: one big batch's gradient for any module whose step returns one loss."""

@@ -1,0 +1,29 @@
+"""What the gradients of an unfinished step are divided by.
+
+They are always the gradient of the summed losses so far, over a divisor. At a step's last batch
+that is the true count. Before, it is near the count that the step is heading for, so gradients are
+as large as Lightning's own, and float16's loss scale stays where it would be.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from .totals import Number, is_known_to_be
+
+
+def next_divisor(held: Number, expected: Number) -> Number:
+    """`held` times the power of two that brings it within a factor of two of `expected`.
+
+    That is mostly 1, which spares a pass over the gradients, and no other rounds them either.
+    """
+    if is_known_to_be(held, 0):
+        return expected
+    ratio = expected / held
+    if not isinstance(ratio, Tensor):
+        return held * 2.0 ** math.trunc(math.log2(ratio))
+    divisor = held * ratio.log2().trunc().exp2()
+    return torch.where(held == 0, expected, divisor) if isinstance(held, Tensor) else divisor

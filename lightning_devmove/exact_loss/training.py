@@ -1,0 +1,228 @@
+"""Weighing each training batch, so that a step's last backward leaves the true gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import _private
+from ..trainer.adapter import loops, steps
+from ..trainer.adapter.namespaces import is_a
+from ..trainer.idle_heads import IdleHeads
+from ..trainer.pipeline import Pipeline
+from ..trainer.ranks import Ranks
+from .counter import Counter
+from .divisor import next_divisor
+from .gradients import EmptyBatchGuard, leaves_of, parameters_of, rescale
+from .idle import idle_loss, zero_loss
+from .report import Report
+from .totals import Number, Totals, divide, is_known_to_be
+
+
+@dataclass
+class _Step:
+    """An optimizer step so far. Its gradients are those of `own.loss / divisor`."""
+
+    batches: int = 0
+    own: Totals = Totals()  # noqa: RUF009 (it is frozen)
+    divisor: Number = 0.0
+
+
+@dataclass
+class _Batch:
+    """The training batch in hand.
+
+    Attributes:
+        is_first: Whether Lightning clears the gradients before its backward.
+        is_last: Whether the optimizer steps after it.
+        calls: How often the optimizer has run its step.
+        totals: Its loss and count, from the step's return until it is weighed.
+        of_step: After the step's last batch, the totals over all batches and ranks.
+    """
+
+    optimizer: torch.optim.Optimizer
+    is_first: bool
+    is_last: bool
+    calls: int = 0
+    returned_none: bool = False
+    totals: Totals | None = None
+    of_step: Totals | None = None
+    guard: EmptyBatchGuard | None = None
+
+
+class Training:
+    """It works through patches alone, so the order of callbacks does not matter."""
+
+    def __init__(
+        self, pipeline: Pipeline, counter: Counter, report: Report, ranks: Ranks, is_mean: bool
+    ) -> None:
+        self._pipeline, self._trainer = pipeline, pipeline.trainer
+        self._counter, self._report, self._ranks, self._is_mean = counter, report, ranks, is_mean
+        trainer, patches = pipeline.trainer, pipeline.patches
+        self._is_sharded = is_a(trainer.strategy, "FSDPStrategy", "ModelParallelStrategy")
+        self.heads = IdleHeads(trainer, ranks, self._is_sharded)
+        self._step: _Step | None = None
+        self._batch: _Batch | None = None
+        self._set_aside: list[tuple[Tensor, Tensor]] = []
+        steps.wrap_optimization(trainer, patches, self._run_batch)
+        steps.wrap_step(trainer, patches, "training_step", self._run_step, self._weigh)
+        steps.call_after_backward(trainer, patches, self._after_backward)
+
+    def set_gradients_aside(self) -> None:
+        """A run within the fit clears the gradients, though their step be unfinished."""
+        if self._step is not None and not self._set_aside:
+            parameters = parameters_of(self._trainer.optimizers[0])
+            self._set_aside = [(p, p.grad) for p in parameters if p.grad is not None]
+
+    def _run_batch(self, run: Callable[[], Any], optimizer: Any, index: int) -> Any:
+        trainer = self._trainer
+        if loops.skips_backward(trainer):
+            return run()
+        self.heads.list_parameters()
+        while self._set_aside:
+            parameter, gradient = self._set_aside.pop()
+            parameter.grad = gradient.to(parameter.device)
+        is_first = index % trainer.accumulate_grad_batches == 0
+        if self._step is None and not is_first:
+            optimizer.zero_grad()  # the loader gave None for the batch that would have done it
+        self._batch = batch = _Batch(optimizer, is_first, not loops.is_accumulating(trainer))
+        try:
+            outputs = run()
+        finally:
+            self._batch = None
+            if batch.guard is not None:
+                batch.guard.stop()
+        if batch.is_last:
+            self._step = None
+        if batch.of_step is not None:
+            self._report.end_step(batch.of_step)
+        return {} if batch.returned_none else outputs
+
+    def _run_step(self, step: Callable[[], Any], from_loop: Any, given: Any) -> Any:
+        batch, pipeline = self._batch, self._pipeline
+        if batch is None:
+            return step()
+        batch.calls += 1
+        if batch.calls > 1 and not batch.is_first:
+            raise RuntimeError(
+                f"ExactLoss: {type(batch.optimizer).__name__} runs its closure several times a "
+                "step, and Lightning repeats only the step's last batch for it. Set "
+                "accumulate_grad_batches=1."
+            )
+        count_of = self._counter.watch(from_loop, given, pipeline.in_hand)
+        output = step()
+        batch.returned_none, loss = output is None, _loss_in(output)
+        if output is not None and loss is None:
+            return output  # Lightning says what is wrong with it
+        batch.totals = Totals()
+        if loss is not None:
+            if loss.numel() != 1:
+                raise ValueError(
+                    "ExactLoss: training_step's loss must be one number. Found shape "
+                    f"{list(loss.shape)}."
+                )
+            batch.totals = Totals.of_batch(loss, count_of(output), self._is_mean)
+            self._report.note_dtype(loss.dtype)
+        if not is_known_to_be(batch.totals.count, 0):
+            return output
+        if output is None and not self.heads.is_wrapped():
+            return None
+        return _with_loss(output, idle_loss(self._trainer, self.heads, loss, self._is_sharded))
+
+    def _weigh(self, output: Any) -> Any:
+        batch = self._batch
+        if batch is None or batch.totals is None:
+            return output
+        totals, batch.totals = batch.totals, None
+        loss = _loss_in(output)
+        is_cut_off = is_known_to_be(totals.count, 0) and not self.heads.is_wrapped()
+        may_be_empty = isinstance(totals.count, Tensor) or not totals.count
+        if loss is not None and may_be_empty and not is_cut_off:
+            batch.guard = EmptyBatchGuard(totals.count, partial(self._leaves, batch, loss))
+        divisor, of_step = self._add_to_step(batch, totals)
+        if loss is None:
+            # Without a loss, a precision plugin with a scaler would pass over the whole step.
+            has_gradients = of_step is not None and not is_known_to_be(of_step.count, 0)
+            return zero_loss(self._trainer) if has_gradients else None
+        accumulation = self._trainer.accumulate_grad_batches  # Lightning divides by it
+        weight = divide(accumulation * (totals.count if self._is_mean else 1.0), divisor)
+        searches = of_step is not None and isinstance(batch.optimizer, torch.optim.LBFGS)
+        is_as_it_is = is_known_to_be(weight, 1) and batch.guard is None and not searches
+        if is_as_it_is or not loss.requires_grad:
+            return output
+        # Only the gradient is weighed. Hooks and loggers get the value that the step returned.
+        loss = loss.clone()
+        loss.register_hook(partial(_begin_backward, weight, batch.guard))
+        if of_step is not None and searches:  # a line search needs the value behind the gradient
+            loss.detach().fill_(accumulation * divide(of_step.loss, of_step.count))
+        return _with_loss(output, loss)
+
+    def _add_to_step(self, batch: _Batch, totals: Totals) -> tuple[Number, Totals | None]:
+        """Put the held gradients over the new divisor. Return it, and a finished step's totals."""
+        if batch.is_first or self._step is None:
+            self._step = _Step()
+        step, strategy = self._step, self._trainer.strategy
+        step.batches += 1
+        step.own = known = step.own + totals
+        count = known.count
+        # Under DDP, each rank has gradients and a divisor of its own until the last backward.
+        if batch.is_last or not isinstance(strategy.model, DistributedDataParallel):
+            known = known.over_ranks(self._ranks, strategy.root_device)
+            count = known.count / self._ranks.count  # the ranks' gradients are averaged
+        if batch.is_last:
+            divisor = count
+            batch.of_step = batch.of_step or known  # a closure's later calls are only trials
+        else:
+            expected = count * self._trainer.accumulate_grad_batches / step.batches
+            divisor = next_divisor(step.divisor, expected)
+        if not is_known_to_be(step.divisor, 0):
+            factor = divide(step.divisor, divisor)
+            if not is_known_to_be(factor, 1):
+                rescale(parameters_of(batch.optimizer), factor)
+        step.divisor = divisor
+        return divisor, known if batch.is_last else None
+
+    def _after_backward(self) -> None:
+        batch = self._batch
+        if batch is None:
+            return
+        if batch.guard is not None:
+            batch.guard.stop()
+            batch.guard = None
+        if batch.is_last and self._step is not None and is_known_to_be(self._step.divisor, 0):
+            # For a gradient of zeros, an optimizer would still apply decay and momentum.
+            batch.optimizer.zero_grad(set_to_none=True)
+            self.heads.add_stand_in()
+
+    def _leaves(self, batch: _Batch, loss: Tensor) -> list[Tensor]:
+        leaves = [*self.heads.trainable(), *parameters_of(batch.optimizer)]
+        if self._is_sharded:  # backward ends in gathered parameters, not in the optimizer's
+            leaves += self._flat_parameters or leaves_of(loss)
+        return leaves
+
+    @cached_property
+    def _flat_parameters(self) -> list[Tensor]:
+        assert self._trainer.strategy.model is not None
+        return _private.flat_parameters(self._trainer.strategy.model)
+
+
+def _begin_backward(weight: Number, guard: EmptyBatchGuard | None, gradient: Tensor) -> Tensor:
+    if guard is not None:
+        guard.start()
+    return (gradient * weight).to(gradient)
+
+
+def _loss_in(output: Any) -> Tensor | None:
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return loss if isinstance(loss, Tensor) else None
+
+
+def _with_loss(output: Any, loss: Tensor) -> Any:
+    """Lightning makes a plain dict of any mapping, so nothing is lost by doing it here."""
+    return {**output, "loss": loss} if isinstance(output, Mapping) else loss

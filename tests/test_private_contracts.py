@@ -82,6 +82,15 @@ def test_clones_have_storage_of_their_own():
         assert torch.equal(piece, clone) and clone.untyped_storage().nbytes() == 128
 
 
+def test_gradients_are_multiplied_in_place_and_sparse_values_mapped_uncoalesced():
+    dense = torch.ones(2)
+    sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (2,), check_invariants=True)
+    for factor in (2.0, torch.tensor(3.0)):
+        _private.multiply_all([dense, sparse], factor)
+    assert dense.tolist() == [6, 6] and sparse.to_dense().tolist() == [18, 0]
+    assert _private.map_sparse_values(sparse, torch.ones_like).to_dense().tolist() == [2, 0]
+
+
 def test_a_loader_makes_every_iterator_within_the_context():
     for kind in (torch.utils.data.DataLoader, StatefulDataLoader):
         data, entered = kind(range(2)), []

@@ -114,12 +114,14 @@ def test_an_earlier_callback_sees_the_true_gradient_in_every_precision(precision
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_held_gradients_stay_near_stocks_size_whatever_the_counts(reduction):
-    batches, watch = [*make_batches(1), *make_batches(600, 600, 600, rows=100)], Gradients()
-    fit(Model(reduction), batches, 4, watch)
+def test_in_float16_held_gradients_stay_near_stocks_size_whatever_the_counts(reduction):
+    batches = [*make_batches(1), *make_batches(600, 600, 600, rows=100)]
+    model, watch = Model(reduction, dtype=torch.float32), Gradients()
+    trainer = fit(model, batches, 4, watch, plugins=MasterWeightsPrecision(init_scale=1024.0))
+    assert trainer.scaler.get_scale() == 1024 and len(watch.sizes) == 4
     for done, size in enumerate(watch.sizes, start=1):
         usual = true_gradient(batches[:done])[:20].norm() * done / 4
-        assert 0.5 <= size / usual <= 2
+        assert 0.5 <= size / 1024 / usual <= 2
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -249,6 +251,14 @@ def test_copies_of_the_module_and_swas_pass_without_backward():
 
     whole = {key: torch.cat([batch[key] for batch in UNEVEN[:4]]) for key in "xy"}
     assert_close(weights(UNEVEN[:4], 4, ExactLoss("y")), weights([whole], 1))
+
+
+@pytest.mark.skipif(not hasattr(callbacks, "EMAWeightAveraging"), reason="new in Lightning 2.6")
+def test_an_average_of_the_weights_follows_exact_steps():
+    model, average = Model(), callbacks.EMAWeightAveraging(decay=0.5)
+    fit(model, UNEVEN[:4], 2, average)
+    first, second = (train_plainly(in_steps(2, UNEVEN[:end]))[0] for end in (2, 4))
+    assert_close(weights_of(model), (first + second) / 2)
 
 
 def test_a_compiled_module_is_compiled_once():

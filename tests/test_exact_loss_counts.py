@@ -214,6 +214,11 @@ def on_the_device():
         steps = in_steps(accumulation, batches)
         assert_close(weights_of(model), expected_on_a_device(steps, model.tells_count))
         assert syncs.counts == [0] * len(batches)
+    batches = make_batches(0, 1, 12, 0, 12, 2, dtype=torch.float32)
+    model, syncs = Model(tells_count=True, dtype=torch.float32), Syncs()
+    fit(model, batches, 6, syncs, precision="16-true", **sim.trainer_options())
+    assert_exact(model, [batches], 2e-3)
+    assert syncs.counts == [0] * 6
     for how, count in EDITS:
         check_edits(how, count, syncs := Syncs(), **sim.trainer_options())
         assert syncs.counts == [0] * 12

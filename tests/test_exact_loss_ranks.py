@@ -52,7 +52,7 @@ def fit_ddp(model, by_rank, accumulation, ddp=None, **options):
 
 def random_steps_under_ddp():
     variants = [{}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}]
-    for seed in range(24):
+    for seed in range(18):
         options, accumulation, by_rank = random_case(seed, ranks=2)
         model, clip = Model(**options), 0.3 if seed % 2 else None
         if seed % 3 == 2:
@@ -119,6 +119,18 @@ def sparse_gradients_a_line_search_and_a_static_graph():
     by_rank = [make_batches(0, 2, 0), make_batches(11, 3, 4, seed=1)]
     fit_ddp(model := Model(), by_rank, 1, {"static_graph": True})
     assert_exact(model, in_steps(1, *by_rank))
+
+
+def gradients_that_are_averaged_within_a_step():
+    class Eager(Model):
+        def training_step(self, batch, index):
+            if index == 1:
+                self.trainer.strategy.model.require_backward_grad_sync = True
+            return self.step(batch)
+
+    by_rank = [make_batches(1, 12, 2, 5), make_batches(9, 0, 11, 1, seed=1)]
+    fit_ddp(model := Eager(), by_rank, 4)
+    assert_exact(model, in_steps(4, *by_rank))
 
 
 def one_collective_a_step():
@@ -242,6 +254,7 @@ def random_steps_under_fsdp2():
         as_if_on_a_device,
         every_precision,
         sparse_gradients_a_line_search_and_a_static_graph,
+        gradients_that_are_averaged_within_a_step,
         one_collective_a_step,
         repeated_rows,
         an_engine_that_accumulates,

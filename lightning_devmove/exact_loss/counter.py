@@ -7,13 +7,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ..batches.lookup import ABSENT, lookup
 from ..batches.paths import Parts, nearest, show
 from ..batches.walk import paths_in, walk
 from ..tasks.count import Count, CountLike
-from ..tasks.tensors import widest_float
+from ..tasks.tensors import is_present, widest_float
 from ..trainer.loaders import WHOLE_BATCH
 from ..trainer.origins import Origins
 from ..trainer.prepared_batch import PreparedBatch
@@ -116,6 +118,11 @@ class Counter:
         return count
 
     def _read(self, value: Any) -> Number:
+        is_plain = type(value) is Tensor and value.is_cpu and value.layout is torch.strided
+        if is_plain and value.dtype is torch.long and value.ndim > 1:
+            # Token labels. Straight after a forward pass, torch takes three times as long.
+            labels = value.numpy()[:, self._rule.shift :]
+            return float(np.count_nonzero(is_present(labels, self._rule.ignore_index)))
         for part in reversed(self._count.path or ()):
             value = {part: value}
         count = self._count.read(value)

@@ -28,6 +28,8 @@ def rescale(parameters: Iterable[Tensor], factor: Number) -> None:
             alike[gradient.device, gradient.dtype, type(gradient)].append(gradient)
     for (device, dtype, _), gradients in alike.items():
         own = factor.to(device, dtype) if isinstance(factor, Tensor) else factor
+        if device.type == "cpu" and dtype.itemsize >= 4 and not isinstance(own, Tensor):
+            own = torch.scalar_tensor(own, dtype=dtype, device=device)  # or each would make its own
         _private.multiply_all(gradients, own)
 
 

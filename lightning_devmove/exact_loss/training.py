@@ -18,7 +18,7 @@ from ..trainer.idle_heads import IdleHeads
 from ..trainer.pipeline import Pipeline
 from ..trainer.ranks import Ranks
 from .counter import Counter
-from .divisor import next_divisor
+from .divisor import better_guess, first_guess
 from .gradients import EmptyBatchGuard, leaves_of, parameters_of, rescale
 from .idle import idle_loss, zero_loss
 from .report import Report
@@ -144,7 +144,7 @@ class Training:
         is_cut_off = is_known_to_be(totals.count, 0) and not self.heads.is_wrapped()
         may_be_empty = isinstance(totals.count, Tensor) or not totals.count
         if loss is not None and may_be_empty and not is_cut_off:
-            batch.guard = EmptyBatchGuard(totals.count, partial(self._leaves, batch, loss))
+            batch.guard = EmptyBatchGuard(totals.count, self._leaves(batch, loss))
         divisor, of_step = self._add_to_step(batch, totals)
         if loss is None:
             # Without a loss, a precision plugin with a scaler would pass over the whole step.
@@ -157,7 +157,8 @@ class Training:
         if is_as_it_is or not loss.requires_grad:
             return output
         # Only the gradient is weighed. Hooks and loggers get the value that the step returned.
-        loss = loss.clone()
+        if searches or loss.is_leaf:  # a leaf may be returned again, with the hook still on it
+            loss = loss.clone()
         loss.register_hook(partial(_begin_backward, weight, batch.guard))
         if of_step is not None and searches:  # a line search needs the value behind the gradient
             loss.detach().fill_(accumulation * divide(of_step.loss, of_step.count))
@@ -171,17 +172,21 @@ class Training:
         step.batches += 1
         step.own = known = step.own + totals
         count = known.count
-        # Under DDP, each rank has gradients and a divisor of its own until the last backward.
-        if batch.is_last or not isinstance(strategy.model, DistributedDataParallel):
+        # Under DDP, each rank has gradients and a divisor of its own until they are averaged.
+        ddp = strategy.model if isinstance(strategy.model, DistributedDataParallel) else None
+        must_agree = batch.is_last or (ddp is not None and ddp.require_backward_grad_sync)
+        if must_agree or ddp is None:
             known = known.over_ranks(self._ranks, strategy.root_device)
             count = known.count / self._ranks.count  # the ranks' gradients are averaged
         if batch.is_last:
             divisor = count
             batch.of_step = batch.of_step or known  # a closure's later calls are only trials
         else:
-            expected = count * self._trainer.accumulate_grad_batches / step.batches
-            divisor = next_divisor(step.divisor, expected)
-        if not is_known_to_be(step.divisor, 0):
+            divisor = count * self._trainer.accumulate_grad_batches / step.batches
+        if not must_agree:
+            guess = better_guess if self._has_narrow_range else first_guess
+            divisor = guess(step.divisor, divisor)
+        if (must_agree or self._has_narrow_range) and not is_known_to_be(step.divisor, 0):
             factor = divide(step.divisor, divisor)
             if not is_known_to_be(factor, 1):
                 rescale(parameters_of(batch.optimizer), factor)
@@ -200,11 +205,22 @@ class Training:
             batch.optimizer.zero_grad(set_to_none=True)
             self.heads.add_stand_in()
 
-    def _leaves(self, batch: _Batch, loss: Tensor) -> list[Tensor]:
-        leaves = [*self.heads.trainable(), *parameters_of(batch.optimizer)]
-        if self._is_sharded:  # backward ends in gathered parameters, not in the optimizer's
-            leaves += self._flat_parameters or leaves_of(loss)
-        return leaves
+    def _leaves(self, batch: _Batch, loss: Tensor) -> Callable[[], list[Tensor]]:
+        """Lists where backward ends. It must not hold the loss, whose hook will hold it."""
+        # Under sharding that is in gathered parameters, not in the optimizer's.
+        gathered = (self._flat_parameters or leaves_of(loss)) if self._is_sharded else []
+        optimizer = batch.optimizer
+        return lambda: [*self.heads.trainable(), *parameters_of(optimizer), *gathered]
+
+    @cached_property
+    def _has_narrow_range(self) -> bool:
+        """Whether gradients may pass through float16, which FSDP can choose by itself."""
+        trainer = self._trainer
+        return (
+            self._is_sharded
+            or trainer.precision not in ("64-true", "32-true", "bf16-true", "bf16-mixed")
+            or any(parameter.dtype is torch.float16 for parameter in self.heads.trainable())
+        )
 
     @cached_property
     def _flat_parameters(self) -> list[Tensor]:

@@ -287,6 +287,20 @@ def test_the_tuner_sees_exact_steps_and_leaves_no_trace():
     assert "training_step" not in vars(trainer.strategy)
 
 
+def test_an_empty_step_while_the_callbacks_are_away_costs_no_later_gradient():
+    class Away(Model):
+        def on_train_batch_start(self, batch, index):
+            self.trainer.callbacks = [exact] * index  # as the Tuner does within a fit
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1.0)
+
+    model, exact = Away(dtype=torch.float32), ExactLoss("y")
+    batches = make_batches(0, 7, dtype=torch.float32)
+    fit(model, batches, 1, exact=exact, plugins=scaled_float16())
+    assert_close(weights_of(make_net()) - weights_of(model), true_gradient(batches), 3e-3)
+
+
 @pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
 def test_hooks_and_steps_get_the_dtypes_that_stock_gives(precision):
     class Looking(Evaluated):

@@ -96,6 +96,7 @@ class Training:
             outputs = run()
         finally:
             self._batch = None
+            self.heads.forget_stand_in()
             if batch.guard is not None:
                 batch.guard.stop()
         if batch.is_last:

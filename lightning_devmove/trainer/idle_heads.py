@@ -93,5 +93,9 @@ class IdleHeads:
             scaler.unscale_(optimizer)
         self._stand_in.grad, self._stand_in = None, None
 
+    def forget_stand_in(self) -> None:
+        """No hook removes it while the Tuner has the callbacks away, and none may do so later."""
+        self._stand_in = None
+
     def trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self._parameters if parameter.requires_grad]

@@ -97,7 +97,7 @@ def compare_first_gradients(module, rows, options):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--steps", type=int, default=10, help="of training, after the comparison")
+    parser.add_argument("--steps", type=int, default=5, help="of training, after the comparison")
     parser.add_argument("--accelerator", default="auto")
     options = parser.parse_args(arguments)
 

@@ -90,6 +90,13 @@ def test_each_way_to_count(count, options, expected):
     assert not gathered.probs and not gathered.uids
 
 
+def test_a_mean_over_nothing_gives_no_gradient():
+    output, mask = logits(3), torch.zeros(3, dtype=torch.bool)
+    mean = (output * mask).sum() / mask.sum()
+    gather_losses([LossTask("own", "mask")], mean, {"mask": mask}).loss.backward()
+    assert output.grad is None
+
+
 def test_a_hugging_face_models_own_loss_is_that_of_one_big_batch():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=9, n_positions=8, n_embd=8, n_layer=1, n_head=1)

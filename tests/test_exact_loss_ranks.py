@@ -168,7 +168,7 @@ def repeated_rows():
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         fit(model, CombinedLoader(parts), 3, exact=ExactLoss("full.y"), **TWO)
-    assert sum("sampler repeats" in str(one.message) for one in said) == rank()
+    assert sum("repeats rows" in str(one.message) for one in said) == rank()
 
 
 def an_engine_that_accumulates():

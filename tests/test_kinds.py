@@ -5,6 +5,8 @@ import random
 
 import pytest
 import torch
+from lightning.pytorch.trainer.connectors import accelerator_connector
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils.data import DistributedSampler, default_collate
 
 from lightning_devmove import UncertaintyWeighting
@@ -13,6 +15,7 @@ from .helpers import make_trainer
 from .kinds import NAMES, AllKinds, Body, make_rows, plain_loss, plain_losses
 from .models import assert_same_weights, chunks, loader, make_optimizer, weights_of
 from .processes import run_ranks
+from .test_engines import FSDPOnTheCPU
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
 
@@ -60,6 +63,39 @@ def check_seeds(seeds):
 
 def test_random_kinds_on_two_ranks():
     run_ranks(2, check_seeds, range(100, 124))
+
+
+class Sharded(AllKinds):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+    def on_train_end(self):
+        with FullyShardedDataParallel.summon_full_params(self.trainer.strategy.model):
+            self.final_weights = weights_of(self)
+
+
+def fit_every_kind_sharded():
+    rows, model = make_rows(19, share=0.7, dtype=torch.float32), Sharded(dtype=torch.float32)
+    accelerator_connector._AcceleratorConnector._check_strategy_and_fallback = lambda self: None
+    strategy = FSDPOnTheCPU(
+        auto_wrap_policy={torch.nn.Linear}, parallel_devices=[torch.device("cpu")] * 2
+    )
+    trainer = make_trainer(
+        strategy=strategy, accelerator="auto", devices="auto", accumulate_grad_batches=2
+    )
+    sampler = DistributedSampler(rows, 2, int(os.environ["LOCAL_RANK"]), shuffle=False)
+    trainer.fit(model, loader(rows, 2, sampler=sampler))
+    body = Body(torch.float32)
+    optimizer = torch.optim.SGD(body.parameters(), 0.1)
+    for step in chunks(rows, 8):
+        optimizer.zero_grad()
+        plain_loss(body, default_collate(step)).backward()
+        optimizer.step()
+    assert_same_weights(model.final_weights, weights_of(body), 1e-5)
+
+
+def test_every_kind_under_fsdp():
+    run_ranks(2, fit_every_kind_sharded)
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])

@@ -14,7 +14,9 @@ import torch.nn.functional as F
 import torchmetrics
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch.utilities import CombinedLoader
 from sklearn import metrics as sk
+from torch.utils.data import IterableDataset
 from torchmetrics import (
     Metric,
     audio,
@@ -41,7 +43,7 @@ from lightning_devmove.tasks.task_set import TaskSet
 from .helpers import make_trainer
 from .models import loader
 from .processes import run_ranks
-from .test_multitask import as_loader
+from .test_multitask import Small, as_loader
 from .test_scores import close_to, ignores_undefined, passthrough
 
 NAN = math.nan
@@ -569,3 +571,35 @@ def test_a_confusion_matrix_is_logged_but_not_printed(capsys):
     assert (
         found["test/y/cm/12/12"] == model.task_scores["test"].to_pandas().loc["y", "cm/12/12"] == 1
     )
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def validate_with_cycling(lengths, kinds, ranks=1, **options):
+    rows = {name: [{"y": float(n)} for n in range(count)] for name, count in zip("abc", lengths)}
+    metrics = {"mae": regression.MeanAbsoluteError()}
+    tasks = [RegressionTask(name, label=f"{name}.y", metrics=metrics) for name in rows]
+    model = Small(tasks, lambda model, batch: {name: 0 * batch[name]["y"] for name in rows})
+    loaders = {name: loader(kind(rows[name]), 2) for name, kind in zip(rows, kinds)}
+    options |= {"strategy": "ddp", "devices": ranks} if ranks > 1 else {}
+    trainer = make_trainer(**options)
+    for _ in range(2):
+        (found,) = trainer.validate(model, CombinedLoader(loaders, "max_size_cycle"), verbose=False)
+        assert [model.task_scores["val"].rows[name]["labels"] for name in rows] == list(lengths)
+        assert [found[f"val/{name}/mae"] for name in rows] == [(n - 1) / 2 for n in lengths]
+
+
+@pytest.mark.parametrize("kinds", [[list] * 3, [Stream] * 3, [list, Stream, list]])
+@pytest.mark.parametrize("lengths", [(3, 13, 7), (8, 8, 1), (4, 5, 6), (2, 2, 2)])
+def test_rows_that_validation_cycles_count_once(lengths, kinds):
+    validate_with_cycling(lengths, kinds)
+
+
+def test_rows_that_validation_cycles_count_once_on_two_ranks():
+    run_ranks(2, validate_with_cycling, (5, 17, 7), [list] * 3, 2)

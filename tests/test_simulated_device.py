@@ -29,6 +29,7 @@ from .helpers import make_trainer
 from .models import Net, assert_same_weights, chunks, loader, make_rows, train_plainly, weights_of
 from .processes import run_ranks
 from .tensor_kinds import DTYPES, random_tensor
+from .test_metrics import Stream, validate_with_cycling
 from .test_multitask import Small
 
 
@@ -127,6 +128,17 @@ def test_every_kind_of_task_trains_with_no_sync():
     weights, syncs = run(train_every_kind, True)
     assert_same_weights(weights, train_every_kind(False))
     assert syncs == [0] * 5
+
+
+def validate_with_cycling_ahead(prefetch):
+    options = {"callbacks": [BatchTransfer(prefetch=prefetch)], **sim.trainer_options()}
+    for kind in (list, Stream):
+        validate_with_cycling((3, 13, 10), [kind] * 3, **options)
+
+
+@pytest.mark.parametrize("prefetch", [1, 3])
+def test_cycled_rows_count_once_under_prefetch(prefetch):
+    run(validate_with_cycling_ahead, prefetch)
 
 
 def copies_for_the_last_batch(workers, prefetch):

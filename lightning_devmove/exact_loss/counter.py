@@ -87,8 +87,9 @@ class Counter:
         if any(path[: len(part)] == part for part in padding):
             return True
         self._warn(
-            f"{show(padding[0])} of a combined batch is a row that its sampler repeats, and cannot "
-            "be taken out of the step's one loss. Give that loader drop_last=True."
+            f"{show(padding[0])} of a combined batch repeats rows, and cannot be taken out of the "
+            "step's one loss. Give that loader drop_last=True, or if it is cycled in evaluation, "
+            "pass the loaders one after the other."
         )
         return False
 

@@ -75,7 +75,11 @@ def gather_losses(
         counts = count_labels(task_set, batch, vectors, given_before=counts.given)
     losses = compute_losses(counts, by_key, {}, batch)
     loss = weigh(losses, counts.divisors, 1.0, combine)
-    return Gathered(zero_through(by_key.values()) if loss is None else loss, losses, uid)
+    if loss is None:
+        # A mean over nothing may have a gradient of NaN, whatever it is multiplied by.
+        means = {task.output for task in task_set.tasks if not task._has_labels}
+        loss = zero_through(output for key, output in by_key.items() if key not in means)
+    return Gathered(loss, losses, uid)
 
 
 def shares_of(numerators: np.ndarray | float, totals: np.ndarray) -> np.ndarray:

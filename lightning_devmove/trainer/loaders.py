@@ -16,6 +16,7 @@ from .adapter import loops
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
+    from lightning.pytorch.utilities import CombinedLoader
 
 WHOLE_BATCH: Parts = ()
 
@@ -35,6 +36,7 @@ class Loaders:
         self._packed = PackedLoaders()
         patches.on_undo(self._packed.release)
         self._ends_in_padding: dict[int, bool] = {}
+        self._lengths: dict[int, int] = {}
         self._latest: tuple[Any, int, int] = (None, 0, 0)
 
     def process(self, loader: Any) -> Any:
@@ -71,8 +73,8 @@ class Loaders:
         )
 
     def padding_in(self, index: int, loader: int) -> tuple[Parts, ...]:
-        """The paths of a batch's parts that only keep this rank in step with the others."""
-        if not self.drops_padding:
+        """The paths of a batch's parts that only keep this rank or loader in step with others."""
+        if not self.drops_padding and self._trainer.training:
             return ()
         combined = loops.active_loaders(self._trainer)
         if loops.is_sequential(combined):
@@ -80,12 +82,26 @@ class Loaders:
             return (WHOLE_BATCH,) if is_padding else ()
         parts = list(_by_path(combined.iterables, set(map(id, combined.flattened))))
         cycles = loops.is_cycling(combined)
-        padding = tuple(path for path, part in parts if self._is_padding(part, index, cycles))
+        # In training, cycling is how a small data set is given more weight.
+        ended = self._ended_before(index, combined) if cycles and not self._trainer.training else ()
+        padding = tuple(
+            path
+            for path, part in parts
+            if id(part) in ended or self._is_padding(part, index, cycles)
+        )
         return (WHOLE_BATCH,) if len(padding) == len(parts) else padding
+
+    def _ended_before(self, index: int, combined: CombinedLoader) -> set[int]:
+        """The ids of the loaders that have started over. Call it for each batch, in order."""
+        if index == 0:
+            self._lengths = {}
+        for loader, length in loops.lengths_of_ended_loaders(combined):
+            self._lengths.setdefault(id(loader), length)
+        return {key for key, length in self._lengths.items() if index >= length}
 
     def _is_padding(self, loader: Any, index: int, cycles: bool) -> bool:
         is_mixer = isinstance(loader, TaskMixer)
-        if not is_mixer and not self._ends_in_padding.get(id(loader)):
+        if not self.drops_padding or (not is_mixer and not self._ends_in_padding.get(id(loader))):
             return False
         index = index % len(loader) if cycles else index
         return loader.is_repeat(index) if is_mixer else index == len(loader) - 1

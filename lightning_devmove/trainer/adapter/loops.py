@@ -117,6 +117,18 @@ def is_cycling(loaders: CombinedLoader) -> bool:
     return loaders._mode == "max_size_cycle"
 
 
+def lengths_of_ended_loaders(loaders: CombinedLoader) -> list[tuple[Any, int]]:
+    """Of a cycling loader's parts, those that have run out, with or without a `__len__`.
+
+    A length is right if its loader ran out at the latest fetch, so keep the first that is given.
+    """
+    cycle: Any = loaders._iterator
+    length = cycle._idx if all(cycle._consumed) else cycle._idx - 1
+    return [
+        (one, length) for one, has_ended in zip(loaders.flattened, cycle._consumed) if has_ended
+    ]
+
+
 def injects_samplers(trainer: Trainer) -> bool:
     return trainer._accelerator_connector.use_distributed_sampler
 

@@ -17,10 +17,12 @@ from torchmetrics import classification, image, regression, segmentation, text
 from lightning_devmove import (
     BinaryTask,
     LossTask,
+    MasterWeightsPrecision,
     MulticlassTask,
     PredictionCollector,
     RegressionTask,
     RowTask,
+    Task,
     TaskCollator,
     gather_losses,
 )
@@ -279,7 +281,9 @@ class Tempered(nn.Module):
         return F.cross_entropy(output / self.temperature, label, reduction="none")
 
 
-@pytest.mark.parametrize("give", [lambda m: m, lambda m: m.forward, partial])
+@pytest.mark.parametrize(
+    "give", [lambda m: m, lambda m: m.forward, partial, lambda m: lambda o, y: m(o, y)]
+)
 def test_a_loss_with_parameters_is_trained_and_saved_or_refused(give):
     loss, data = Tempered(), loader(labelled_rows(6), 3)
     model = Small([MulticlassTask("y", loss=give(loss))], lambda m, b: m.head(b["x"])).double()
@@ -671,3 +675,92 @@ def test_a_vector_with_a_hole_and_rows_of_unequal_number_are_refused():
         gather_losses(
             [LossTask("y")], torch.ones(()), {"nodes": torch.ones(9), "graphs": torch.ones(2)}
         )
+
+
+def test_a_collated_bool_count_stays_one_and_a_slice_value_may_be_absent():
+    tasks = [LossTask("own", "m"), RegressionTask("y", slice_by="g")]
+    rows = [{"m": [True, False, False], "y": 1.0, "g": 7}, {"m": [True, False], "y": 2.0}]
+    batch = TaskCollator(tasks)(rows)
+    outputs = {"own": torch.ones(()), "y": torch.ones(2)}
+    assert gather_losses(tasks, outputs, batch).counts == {"own": 2, "y": 2}
+    assert batch["g"] == [7, None]
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [("ntokens", "their sum"), ("src_lengths", "their sum"), ("attention_mask", "ignore_index=0")],
+)
+def test_a_count_whose_name_shows_that_it_holds_no_labels_is_refused(key, message):
+    with pytest.raises(ValueError, match=f"Task 'own'.*{message}"):
+        gather_losses([LossTask("own", key)], torch.ones(()), {key: torch.tensor([1, 0])})
+
+
+def test_a_count_of_the_tasks_own_label_follows_its_shift():
+    task = MulticlassTask("y", shift=1, count="y")
+    assert gather_losses([task], logits(1, 3, 2), {"y": torch.ones(1, 3).long()}).counts == {"y": 2}
+
+
+def test_a_loss_that_edits_in_place_before_it_pools_is_applied_once():
+    def loss(output, label):
+        label -= 1
+        return (output - label) ** 2 / len(label)
+
+    task = RegressionTask("y", columns=["p", "q"], loss=loss)
+    assert gather_losses([task], torch.zeros(1, 2), {"y": torch.full((1, 2), 3.0)}).loss == 8
+
+
+def test_a_column_of_weight_zero_without_labels_leaves_the_others_counted_once():
+    task = RegressionTask("y", columns=["p", "q"], weight=[1, 0], loss=lambda o, y: (o - y) ** 2)
+    assert gather_losses([task], torch.zeros(1, 2), {"y": torch.tensor([[3.0, NAN]])}).loss == 9
+
+
+def test_an_extra_has_its_further_dimension_last_or_where_the_classes_are():
+    def loss(output, label, soft):
+        return F.cross_entropy(output, soft, reduction="none")
+
+    task = MulticlassTask("y", class_dim=1, loss=loss, extras={"soft": "soft"})
+    output, soft = logits(2, 3, 4), torch.rand(2, 3, 4).double()
+    for extra in (soft, soft.movedim(1, -1).numpy()):
+        found = gather_losses([task], output, {"y": torch.ones(2, 4).long(), "soft": extra})
+        torch.testing.assert_close(found.loss, F.cross_entropy(output, soft))
+    with pytest.raises(ValueError, match="the second or the last"):
+        gather_losses(
+            [task], output[..., :3], {"y": torch.ones(2, 3).long(), "soft": soft[..., :3]}
+        )
+
+
+@pytest.mark.parametrize("kind", [RegressionTask, Task])
+@pytest.mark.parametrize("columns", [None, ["p", "q"]])
+def test_selected_entries_with_several_outputs_are_not_taken_for_rows(kind, columns):
+    label = torch.tensor([[NAN, 1.0], [NAN, 2.0]])
+    label = label if columns is None else torch.stack([label, label + 1], -1)
+    batch, tasks = (
+        {"x": torch.randn(*label.shape, 2), "y": label},
+        [kind("y", loss=gaussian, columns=columns)],
+    )
+    forwards = (lambda m, b: b["x"], lambda m, b: m.active["y"].select(b["x"]))
+    whole, selected = (make_trainer().test(Small(tasks, f), as_loader(batch))[0] for f in forwards)
+    assert selected == pytest.approx(whole)
+
+
+@pytest.mark.parametrize(
+    "task", [Task("y", loss=lambda o, y: o - y), RowTask("y", loss=lambda o, y, m: o - y)]
+)
+def test_a_loss_that_broadcasts_outputs_against_labels_is_refused(task):
+    with pytest.raises(ValueError, match="Squeeze the output"):
+        gather_losses([task], logits(4, 1), {"y": torch.ones(4)})
+
+
+@pytest.mark.parametrize(
+    "options", [{"precision": "bf16-true"}, {"plugins": [MasterWeightsPrecision("bfloat16")]}]
+)
+def test_a_loss_with_parameters_trains_in_half_precision(options):
+    class Projected(nn.Linear):
+        def forward(self, output, label):
+            return F.cross_entropy(super().forward(output), label, reduction="none")
+
+    loss = Projected(3, 3)
+    model = Small([MulticlassTask("y", loss=loss)], lambda m, b: m.head(b["x"]))
+    model.criterion, before = loss, loss.weight.detach().clone()
+    make_trainer(**options).fit(model, as_loader({"x": torch.eye(4), "y": torch.arange(4) % 3}))
+    assert (loss.weight.float() - before).abs().min() > 0.05

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from lightning_devmove import BatchTransfer, ExactLoss
+from lightning_devmove.exact_loss.doubts import doubt_of_labels
 
 from . import simulated_device as sim
 from .exact_loss_models import (
@@ -146,14 +147,31 @@ def test_a_bad_sample_size_is_an_error(size, message):
 
 
 @pytest.mark.parametrize(
-    ("count", "message"),
-    [("attention_mask", "ignore_index=0"), ("ntokens", "not added up"), ("none", "whole epoch")],
+    ("count", "message"), [("attention_mask", "ignore_index=0"), ("ntokens", "not added up")]
 )
-def test_a_likely_mistake_draws_a_warning(count, message):
+def test_a_count_that_holds_no_labels_is_refused(count, message):
     makers = {"attention_mask": torch.Tensor.long, "ntokens": lambda mask: mask.sum(1)}
-    batches = with_fields(BATCHES[:2], **makers, none=torch.zeros_like)
-    with pytest.warns(UserWarning, match=message):
-        fit(Model(), batches, 2, exact=ExactLoss(count))
+    with pytest.raises(ValueError, match=message):
+        fit(Model(), with_fields(BATCHES[:2], **makers), 2, exact=ExactLoss(count))
+
+
+def test_an_epoch_that_counts_nothing_draws_a_warning():
+    with pytest.warns(UserWarning, match="whole epoch"):
+        fit(Model(), with_fields(BATCHES[:2], none=torch.zeros_like), 2, exact=ExactLoss("none"))
+
+
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "BartForCausalLM", "BertForMaskedLM"])
+def test_the_advice_on_shift_is_what_a_hugging_face_models_loss_does(name):
+    import transformers
+
+    kind, sizes = getattr(transformers, name), {"vocab_size": 9, "hidden_size": 16}
+    layers = {"num_hidden_layers": 1, "num_attention_heads": 1, "decoder_layers": 1}
+    layers = layers if "Bart" in name else dict(list(layers.items())[:2])
+    model, ids = kind(kind.config_class(**sizes, **layers)).eval(), torch.tensor([[3, 4, 5]])
+    other = ids.masked_fill(ids == 3, 7)
+    shift = int(model(ids, labels=ids).loss == model(ids, labels=other).loss)
+    assert doubt_of_labels(model, ("labels",), ids, shift) is None
+    assert "shift" in doubt_of_labels(model, ("labels",), ids, 1 - shift)
 
 
 def test_validation_that_forgets_the_sample_size_draws_a_warning():

@@ -4,6 +4,7 @@ import os
 import warnings
 from unittest import mock
 
+import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
@@ -247,6 +248,45 @@ def random_steps_under_fsdp2():
         fit(Model(), by_rank[0], 1, strategy=ModelParallelStrategy(1, 2), devices=2)
 
 
+class SummedOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        dist.all_reduce(gradient := gradient.clone())
+        return gradient
+
+
+def an_empty_batch_sends_nothing_through_sync_batch_norm():
+    class Normalised(L.LightningModule):
+        def __init__(self, reduction):
+            super().__init__()
+            self.weight, self.reduction = nn.Parameter(torch.zeros(2)), reduction
+
+        def on_train_start(self):  # DDP refuses one on the CPU, so the function stands in
+            self.norm = nn.SyncBatchNorm(2, affine=False, track_running_stats=False)
+
+        def training_step(self, count):
+            total = SummedOverRanks.apply(self.weight).sum()
+            return {
+                "loss": total / count if self.reduction == "mean" else total,
+                "sample_size": count,
+            }
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1)
+
+    for reduction in ("mean", "sum"):
+        model, counts = Normalised(reduction), DataLoader([torch.tensor(4 * rank())], None)
+        trainer = make_trainer(
+            callbacks=[ExactLoss(reduction=reduction)], use_distributed_sampler=False, **TWO
+        )
+        trainer.fit(model, counts)
+        assert model.weight.tolist() == [-0.25, -0.25]
+
+
 @pytest.mark.parametrize(
     "check",
     [
@@ -257,6 +297,7 @@ def random_steps_under_fsdp2():
         gradients_that_are_averaged_within_a_step,
         one_collective_a_step,
         repeated_rows,
+        an_empty_batch_sends_nothing_through_sync_batch_norm,
         an_engine_that_accumulates,
         random_steps_under_fsdp,
         random_steps_under_fsdp2,

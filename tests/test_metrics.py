@@ -603,3 +603,68 @@ def test_rows_that_validation_cycles_count_once(lengths, kinds):
 
 def test_rows_that_validation_cycles_count_once_on_two_ranks():
     run_ranks(2, validate_with_cycling, (5, 17, 7), [list] * 3, 2)
+
+
+def test_whole_rows_are_right_on_small_labels_and_large_logits_too():
+    def by_row(metric, **fields):
+        task = RowTask("y", loss=lambda o, y, m: (o - y).abs().sum(1), metrics={"m": metric})
+        return scored(task, in_batches(7, **fields))
+
+    out, label = torch.randn(2, 40, 2)
+    found = by_row(regression.R2Score(), out=out * 1e-4, y=label * 1e-4).figures["y/m"]
+    assert found == pytest.approx(sk.r2_score(label, out), rel=1e-5)
+    found = by_row(classification.MultilabelAUROC(2), out=out + 29, y=(label > 0).long())
+    assert found.figures["y/m"] == pytest.approx(sk.roc_auc_score(label > 0, out + 29))
+    pearson = regression.PearsonCorrCoef(num_outputs=2)
+    assert by_row(pearson, out=out / (out > 0), y=label).diverged == ["y/m"]
+    label[0, 0] = NAN
+    with pytest.raises(ValueError, match="NaN in a labelled row"):
+        by_row(regression.MeanAbsoluteError(), out=out, y=label)
+
+
+def test_a_metric_that_absent_classes_would_change_needs_the_outputs_class_count():
+    task = MulticlassTask("y", metrics={"m": classification.MulticlassSpecificity(10)})
+    with pytest.raises(ValueError, match="metric 'm' must accept"):
+        scored(task, [{"out": torch.eye(3), "y": torch.arange(3)}])
+
+
+def test_each_column_may_have_a_threshold_of_its_own():
+    thresholds = torch.tensor([0.2, 0.5, 0.7])
+
+    class ByColumn(BinaryTask):
+        def predictions(self, probabilities):
+            return (probabilities > thresholds).long()
+
+    out, label = (
+        torch.randn(60, 3),
+        torch.rand(60, 3).round().masked_fill(torch.rand(60, 3) < 0.3, NAN),
+    )
+    task = ByColumn("y", columns=range(3), metrics={"f1": classification.BinaryF1Score()})
+    figures = scored(task, in_batches(7, out=out, y=label)).figures
+    for n, (guess, gold) in enumerate(zip((out.sigmoid() > thresholds).T, label.T)):
+        assert figures[f"y/{n}/f1"] == pytest.approx(sk.f1_score(gold[gold >= 0], guess[gold >= 0]))
+
+
+def test_retrieval_on_scores_of_any_sign_and_a_metric_that_gives_a_tuple():
+    out, label = torch.randn(40) * 20 - 10, (torch.arange(40) % 3 == 0).long()
+    metrics = {"map": retrieval.RetrievalMAP(), "pair": lambda golds, scores: (golds.sum(), 2)}
+    task = RegressionTask("y", metrics=metrics, extras={"indexes": "user"})
+    figures = scored(task, in_batches(7, out=out, y=label, user=label * 0)).figures
+    assert figures["y/map"] == pytest.approx(sk.average_precision_score(label, out))
+    assert (figures["y/pair/0"], figures["y/pair/1"]) == (14, 2)
+
+
+def test_whole_numbers_beside_nan_name_slices():
+    by, zeros = torch.tensor([1, NAN, 2, 1]), torch.zeros(4)
+    scores = scored(BinaryTask("y", slice_by="by"), in_batches(4, out=zeros, y=zeros, by=by))
+    assert {name: row["labels"] for name, row in scores.rows.items()} == {
+        "y": 4,
+        "y/1": 2,
+        "y/2": 1,
+    }
+
+
+def test_a_binary_metric_on_several_classes_is_named():
+    task = MulticlassTask("y", metrics={"m": classification.BinaryAUROC()})
+    with pytest.raises(ValueError, match="Use a Multiclass metric"):
+        scored(task, [{"out": torch.randn(9, 3), "y": torch.arange(9) % 3}])

@@ -50,6 +50,11 @@ def literal(parts: Parts) -> Parts:
     return tuple(Exactly(part) if part in ("*", "**") else part for part in parts)
 
 
+def is_below(path: Parts, prefixes: Iterable[Parts]) -> bool:
+    texts = tuple(map(text_of, path))
+    return any(texts[: len(prefix)] == tuple(map(text_of, prefix)) for prefix in prefixes)
+
+
 def show(parts: Parts) -> str:
     if any("." in str(part) for part in parts):
         return repr(parts)

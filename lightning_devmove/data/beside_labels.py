@@ -52,7 +52,7 @@ def field_with_gaps(values: list[Any], labels: list[CollatedLabel]) -> Any:
             raise ValueError(f"every row with a label must have it. Found none in row {row}.")
     if all(value is None for value in values):
         return None
-    column = [arrays.as_tensor(value, torch.get_default_dtype()) for value in values]
+    column = [arrays.as_tensor(value, torch.float64) for value in values]
     if any(tensor is None and value is not None for tensor, value in zip(column, values)):
         return values
     shape = arrays.largest_shape(column)

@@ -60,6 +60,7 @@ class TaskCollator:
                 self._weighted.setdefault(_where(task.sample_weight), []).append(_where(label))
             for field in filter(None, (task.mask, task.gold, *task.extras.values())):
                 self._beside.setdefault(_where(field), []).append(_where(label))
+        self._sliced_by = {_where(t.slice_by) for t in task_set.tasks if t.slice_by is not None}
         self._rules = {where: LabelRule.of(sharing) for where, sharing in by_label.items()}
         self._align: dict[Where, Where | None] = {}
         for name, path in _checked("align", align).items():
@@ -87,11 +88,14 @@ class TaskCollator:
         for where, values in split.leaves.items():
             if where in self._rules or where in self._weighted:
                 continue
-            if where in self._beside and where not in self._pad and any(v is None for v in values):
+            has_gaps = where not in self._pad and any(value is None for value in values)
+            if has_gaps and where in self._sliced_by:
+                batch[where] = [v.item() if isinstance(v, Tensor) else v for v in values]
+            elif has_gaps and where in self._beside:
                 with_gaps.append(where)
-                continue
-            with _errors_about(f"Input {show(where)}"):
-                batch[where] = self._input(where, values, where in split.in_mappings, inputs)
+            else:
+                with _errors_about(f"Input {show(where)}"):
+                    batch[where] = self._input(where, values, where in split.in_mappings, inputs)
         for where, rule in self._rules.items():
             if where in split.leaves:
                 with _errors_about(f"Task {rule.task!r}, label {show(where)}"):
@@ -115,7 +119,8 @@ class TaskCollator:
     def _input(
         self, where: Where, values: list[Any], is_keyed: bool, inputs: dict[Where, _Input]
     ) -> Any:
-        column = [arrays.as_tensor(value, torch.get_default_dtype()) for value in values]
+        python_float = torch.float64 if where in self._beside else torch.get_default_dtype()
+        column = [arrays.as_tensor(value, python_float) for value in values]
         if all(value is None for value in values):
             return None
         if any(tensor is None and value is not None for tensor, value in zip(column, values)):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..tasks.multiclass import MulticlassTask
 from ..tasks.task import Task
+from ..tasks.tensors import is_present
 from . import arrays
 from .arrays import Column
 
@@ -26,6 +27,7 @@ class LabelRule:
     vector_axis: int | None  # of one row's label, if that may hold vectors
     is_always_vectors: bool
     classes: dict[str, int]
+    is_only_counted: bool
 
     @classmethod
     def of(cls, tasks: Sequence[Task]) -> LabelRule:
@@ -43,6 +45,7 @@ class LabelRule:
             vector_axis=axis if may_be_vectors and not first._is_by_row else None,
             is_always_vectors=first._is_always_vectors,
             classes={name: number for number, name in enumerate(names)},
+            is_only_counted=not any(task._has_labels for task in tasks),
         )
 
     def read(self, value: Any) -> Tensor | None:
@@ -68,7 +71,9 @@ class LabelRule:
     def stack(self, column: Column, shape: Sequence[int]) -> Tensor:
         """The dtype is chosen as if there were holes, so that it is the same in every batch."""
         dtype, missing = arrays.common_dtype(column), self.ignore_index
-        if dtype.is_floating_point:
+        if dtype is torch.bool and self.is_only_counted:  # of which the True ones count
+            missing = False
+        elif dtype.is_floating_point:
             missing = math.nan
         elif missing is None or not arrays.can_hold(torch.int64, missing):
             dtype, missing = torch.float64 if dtype.itemsize > 2 else torch.float32, math.nan
@@ -98,12 +103,7 @@ class LabelRule:
         return axes[:-1] if len(self.columns or ()) > 1 else axes
 
     def has_entries(self, label: Tensor | None) -> bool:
-        return label is not None and bool(self._present(label).any())
-
-    def _present(self, label: Tensor) -> Tensor:
-        values = label.double()
-        is_number = ~values.isnan()
-        return is_number if self.ignore_index is None else is_number & (values != self.ignore_index)
+        return label is not None and bool(is_present(label, self.ignore_index).any())
 
     def _numbered(self, value: Any) -> Any:
         """With each class's name replaced by its number."""
@@ -133,7 +133,7 @@ class LabelRule:
         if len({label.shape[axis] for label in labels}) > 1:
             return None
         for label in labels:
-            sums = label.double().sum(axis)[self._present(label).any(axis)]
+            sums = label.double().sum(axis)[is_present(label, self.ignore_index).any(axis)]
             if not ((sums - 1).abs() < 0.01).all():
                 return None
         return axis

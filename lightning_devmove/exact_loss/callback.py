@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
+from ..tasks.count import Count
 from ..trainer.adapter import loops
-from ..trainer.adapter.namespaces import Callback
+from ..trainer.adapter.namespaces import Callback, is_users
 from ..trainer.adapter.patched_trainer import never_skip_evaluation
+from ..trainer.multitask_mixin import MultiTaskMixin
 from ..trainer.origins import Origins
 from ..trainer.pipeline import Pipeline, Settings
 from ..trainer.ranks import Ranks
+from ..trainer.task_run import GATHERING_BESIDE_EXACT_LOSS
 from ..trainer.unsupported import refuse_unsupported
-from .counter import Counter, Rule
 from .evaluation import Evaluation
-from .report import Report
+from .report import ExactLossReport
+from .step_count import StepCount
 from .training import Training
 
 if TYPE_CHECKING:
@@ -69,19 +72,19 @@ class ExactLoss(Callback):
     ) -> None:
         if reduction not in ("mean", "sum"):
             raise ValueError(f"ExactLoss: reduction must be 'mean' or 'sum'. Found {reduction!r}.")
-        self._rule = Rule(count, reduction, shift, ignore_index)
-        self._rule.count()  # checks the other arguments
+        self._count = Count("ExactLoss", count, shift, ignore_index)
+        self._is_mean = reduction == "mean"
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         for outer in Pipeline.running(trainer):
             if (run := _Run.of(outer)) and run.training:
                 run.training.set_gradients_aside()
-        if stage == "predict":
-            Pipeline.join(trainer, _MEMBER, Settings())
-            return
-        _check(trainer, pl_module, stage)
-        pipeline = Pipeline.join(trainer, _MEMBER, Settings())
-        pipeline.members[_MEMBER] = _Run(pipeline, self._rule, is_fit=stage == "fit")
+        if stage != "predict":
+            _check(trainer, pl_module, stage)
+        settings = Settings(weighs_loss=True)
+        pipeline = Pipeline.join(trainer, _MEMBER, settings)
+        if stage != "predict":
+            settings.run = _Run(pipeline, self._count, self._is_mean, is_fit=stage == "fit")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         Pipeline.leave(trainer, _MEMBER)
@@ -112,26 +115,25 @@ class ExactLoss(Callback):
     on_test_epoch_end = on_validation_epoch_end
 
 
-class _Run(Settings):
+class _Run:
     """The parts of one fit, validate or test. The pipeline holds them, so the callback pickles."""
 
-    def __init__(self, pipeline: Pipeline, rule: Rule, is_fit: bool) -> None:
-        super().__init__()
+    def __init__(self, pipeline: Pipeline, count: Count, is_mean: bool, is_fit: bool) -> None:
         trainer, ranks = pipeline.trainer, Ranks(pipeline.trainer)
         if ranks.count > 1:
             pipeline.loaders.drops_padding = True
             never_skip_evaluation(trainer, pipeline.patches)
         pipeline.origins = Origins()
-        counter = Counter(rule, pipeline.module, pipeline.origins)
-        self.report = Report(trainer, counter.verify)
-        parts = pipeline, counter, self.report, ranks, rule.reduction == "mean"
+        step_count = StepCount(count, pipeline.module, pipeline.origins)
+        self.report = ExactLossReport(trainer, step_count.verify)
+        parts = pipeline, step_count, self.report, ranks, is_mean
         self.training = Training(*parts) if is_fit else None
         self.evaluation = Evaluation(*parts)
 
     @staticmethod
     def of(pipeline: Pipeline | None) -> _Run | None:
         member = None if pipeline is None else pipeline.members.get(_MEMBER)
-        return member if isinstance(member, _Run) else None
+        return None if member is None else member.run
 
 
 def _check(trainer: Trainer, module: LightningModule, stage: str) -> None:
@@ -146,4 +148,7 @@ def _check(trainer: Trainer, module: LightningModule, stage: str) -> None:
             "ExactLoss cannot weigh a loss under manual optimization, where the step runs backward "
             "itself. Use automatic optimization, or MultiTaskMixin and its `self.gather_losses`."
         )
+    has_default_step = isinstance(module, MultiTaskMixin) and not is_users("training_step", module)
+    if stage == "fit" and has_default_step:
+        raise RuntimeError(GATHERING_BESIDE_EXACT_LOSS)
     refuse_unsupported(trainer, "ExactLoss", has_idle_heads=False)

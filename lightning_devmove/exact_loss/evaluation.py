@@ -13,17 +13,29 @@ from ..trainer.adapter import steps
 from ..trainer.loaders import loader_names
 from ..trainer.pipeline import Pipeline
 from ..trainer.ranks import Ranks
-from .counter import Counter
-from .report import Report
+from .report import ExactLossReport
+from .step_count import StepCount
 from .totals import Number, Totals
 
 
 class Evaluation:
+    """The totals of one epoch of validation or test, by loader."""
+
     def __init__(
-        self, pipeline: Pipeline, counter: Counter, report: Report, ranks: Ranks, is_mean: bool
+        self,
+        pipeline: Pipeline,
+        step_count: StepCount,
+        report: ExactLossReport,
+        ranks: Ranks,
+        is_mean: bool,
     ) -> None:
         self._pipeline, self._trainer = pipeline, pipeline.trainer
-        self._counter, self._report, self._ranks, self._is_mean = counter, report, ranks, is_mean
+        self._step_count, self._report, self._ranks, self._is_mean = (
+            step_count,
+            report,
+            ranks,
+            is_mean,
+        )
         self._totals: dict[int, Totals] = defaultdict(Totals)
         self._without_loss: set[int] = set()  # loaders whose step returned something else
         name = "test_step" if self._trainer.testing else "validation_step"
@@ -36,7 +48,7 @@ class Evaluation:
     def end_epoch(self) -> dict[str, Totals]:
         """By name, the totals over all ranks of the loaders whose steps returned losses."""
         names = loader_names(self._trainer)
-        table = np.zeros((len(names), 4))
+        table = np.zeros((len(names), 4))  # loss, count, has_loss, has_other: one collective
         for loader, totals in self._totals.items():
             table[loader, :3] = float(totals.loss), float(totals.count), 1
         table[list(self._without_loss), 3] = 1
@@ -52,11 +64,11 @@ class Evaluation:
         prepared = self._pipeline.in_hand
         if prepared is None or Pipeline.find(self._trainer) is not self._pipeline:
             return step()  # it belongs to a run within this one
-        count_of = self._counter.watch(from_loop, given, prepared)
+        count_of = self._step_count.watch(from_loop, given, prepared)
         output = step()
         if output is None or prepared.loader in self._without_loss:
             return output
-        if (loss := _loss_in(output)) is not None:
+        if (loss := _loss_if_returned(output)) is not None:
             self._totals[prepared.loader] += Totals.of_batch(loss, count_of(output), self._is_mean)
             if isinstance(loss, Tensor):
                 self._report.note_dtype(loss.dtype)
@@ -66,7 +78,7 @@ class Evaluation:
         return output
 
 
-def _loss_in(output: Any) -> Number | None:
+def _loss_if_returned(output: Any) -> Number | None:
     is_named = isinstance(output, Mapping)
     loss = output.get("loss") if is_named else output
     if isinstance(loss, Tensor):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from .. import _private
 from ..batches.streams import HostCopy
@@ -35,13 +36,22 @@ def rescale(parameters: Iterable[Tensor], factor: Number) -> None:
 
 def leaves_of(loss: Tensor) -> list[Tensor]:
     """The tensors in which a backward from `loss` ends."""
+    return [node.variable for node in _nodes_of(loss) if hasattr(node, "variable")]
+
+
+def custom_nodes_of(loss: Tensor) -> list[Any]:
+    """The steps of its backward that are written in Python, as those with a collective are."""
+    return [node for node in _nodes_of(loss) if isinstance(node, BackwardCFunction)]
+
+
+def _nodes_of(loss: Tensor) -> set[Any]:
     seen: set[Any] = set()
     waiting: list[Any] = [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-    return [node.variable for node in seen if hasattr(node, "variable")]
+    return seen
 
 
 class EmptyBatchGuard:
@@ -49,10 +59,13 @@ class EmptyBatchGuard:
 
     Weighing the loss by 0 would not do: its backward may divide by the count, and 0 * inf is NaN.
     Nor can the gradients be mended afterwards, when DDP has sent them and earlier ones are lost.
+    What reaches the nodes in `collectives` is zeroed too, or they would send NaN to other ranks.
     """
 
-    def __init__(self, count: Number, leaves: Callable[[], Iterable[Tensor]]) -> None:
-        self._count, self._leaves = count, leaves
+    def __init__(
+        self, count: Number, leaves: Callable[[], Iterable[Tensor]], collectives: list[Any]
+    ) -> None:
+        self._count, self._leaves, self._collectives = count, leaves, collectives
         self._copy = HostCopy(count) if isinstance(count, Tensor) and count.is_cuda else None
         self._is_counted: Tensor | None = None
         self._hooks: list[Any] = []
@@ -66,6 +79,8 @@ class EmptyBatchGuard:
             self._is_counted = self._count != 0
         leaves = {id(leaf): leaf for leaf in self._leaves() if leaf.requires_grad}
         self._hooks = [leaf.register_hook(self._filter) for leaf in leaves.values()]
+        for node in self._collectives:
+            self._hooks.append(node.register_prehook(lambda given: tuple(map(self._filter, given))))
 
     def stop(self) -> None:
         while self._hooks:

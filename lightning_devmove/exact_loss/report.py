@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _TRAIN = "train/exact_loss"
 
 
-class Report:
+class ExactLossReport:
     """A key that the user logs too keeps the user's value.
 
     Args:

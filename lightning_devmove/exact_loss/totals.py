@@ -41,6 +41,8 @@ class Totals:
             loss = loss.item()
         elif isinstance(loss, Tensor):
             loss = loss.detach().reshape(()).to(widest_float(loss.device))
+        if isinstance(loss, Tensor) and isinstance(count, Tensor):
+            count = count.to(loss.device)
         total = loss * count if is_mean else loss
         if isinstance(count, Tensor):  # a mean over nothing is NaN
             total = torch.where(count == 0, count, total)

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import _private
@@ -17,11 +17,11 @@ from ..trainer.adapter.namespaces import is_a
 from ..trainer.idle_heads import IdleHeads
 from ..trainer.pipeline import Pipeline
 from ..trainer.ranks import Ranks
-from .counter import Counter
 from .divisor import better_guess, first_guess
-from .gradients import EmptyBatchGuard, leaves_of, parameters_of, rescale
+from .gradients import EmptyBatchGuard, custom_nodes_of, leaves_of, parameters_of, rescale
 from .idle import idle_loss, zero_loss
-from .report import Report
+from .report import ExactLossReport
+from .step_count import StepCount
 from .totals import Number, Totals, divide, is_known_to_be
 
 
@@ -57,13 +57,23 @@ class _Batch:
 
 
 class Training:
-    """It works through patches alone, so the order of callbacks does not matter."""
+    """Weighs the losses of a fit. It works by patches, so the callbacks' order does not matter."""
 
     def __init__(
-        self, pipeline: Pipeline, counter: Counter, report: Report, ranks: Ranks, is_mean: bool
+        self,
+        pipeline: Pipeline,
+        step_count: StepCount,
+        report: ExactLossReport,
+        ranks: Ranks,
+        is_mean: bool,
     ) -> None:
         self._pipeline, self._trainer = pipeline, pipeline.trainer
-        self._counter, self._report, self._ranks, self._is_mean = counter, report, ranks, is_mean
+        self._step_count, self._report, self._ranks, self._is_mean = (
+            step_count,
+            report,
+            ranks,
+            is_mean,
+        )
         trainer, patches = pipeline.trainer, pipeline.patches
         self._is_sharded = is_a(trainer.strategy, "FSDPStrategy", "ModelParallelStrategy")
         self.heads = IdleHeads(trainer, ranks, self._is_sharded)
@@ -116,7 +126,7 @@ class Training:
                 "step, and Lightning repeats only the step's last batch for it. Set "
                 "accumulate_grad_batches=1."
             )
-        count_of = self._counter.watch(from_loop, given, pipeline.in_hand)
+        count_of = self._step_count.watch(from_loop, given, pipeline.in_hand)
         output = step()
         batch.returned_none, loss = output is None, _loss_in(output)
         if output is not None and loss is None:
@@ -142,57 +152,70 @@ class Training:
             return output
         totals, batch.totals = batch.totals, None
         loss = _loss_in(output)
-        is_cut_off = is_known_to_be(totals.count, 0) and not self.heads.is_wrapped()
-        may_be_empty = isinstance(totals.count, Tensor) or not totals.count
-        if loss is not None and may_be_empty and not is_cut_off:
-            batch.guard = EmptyBatchGuard(totals.count, self._leaves(batch, loss))
+        if loss is not None:
+            batch.guard = self._guard_if_it_may_be_empty(batch, loss, totals.count)
         divisor, of_step = self._add_to_step(batch, totals)
         if loss is None:
             # Without a loss, a precision plugin with a scaler would pass over the whole step.
             has_gradients = of_step is not None and not is_known_to_be(of_step.count, 0)
             return zero_loss(self._trainer) if has_gradients else None
         accumulation = self._trainer.accumulate_grad_batches  # Lightning divides by it
-        weight = divide(accumulation * (totals.count if self._is_mean else 1.0), divisor)
-        searches = of_step is not None and isinstance(batch.optimizer, torch.optim.LBFGS)
-        is_as_it_is = is_known_to_be(weight, 1) and batch.guard is None and not searches
-        if is_as_it_is or not loss.requires_grad:
-            return output
-        # Only the gradient is weighed. Hooks and loggers get the value that the step returned.
-        if searches or loss.is_leaf:  # a leaf may be returned again, with the hook still on it
-            loss = loss.clone()
-        loss.register_hook(partial(_begin_backward, weight, batch.guard))
-        if of_step is not None and searches:  # a line search needs the value behind the gradient
+        # A sum is weighed by 1, or by 0 if it counts for nothing.
+        share = totals.count if self._is_mean else divide(totals.count, totals.count)
+        weight = divide(accumulation * share, divisor)
+        if of_step is not None and isinstance(batch.optimizer, torch.optim.LBFGS):
+            loss = loss.clone()  # a line search needs the value behind the gradient
             loss.detach().fill_(accumulation * divide(of_step.loss, of_step.count))
+        elif loss.is_leaf:
+            loss = loss.clone()  # it may be returned again, with the hook still on it
+        # Only the gradient is weighed. Hooks and loggers get the value that the step returned.
+        if loss.requires_grad and (batch.guard is not None or not is_known_to_be(weight, 1)):
+            loss.register_hook(partial(_begin_backward, weight, batch.guard))
         return _with_loss(output, loss)
 
+    def _guard_if_it_may_be_empty(
+        self, batch: _Batch, loss: Tensor, count: Number
+    ) -> EmptyBatchGuard | None:
+        # On the host, an empty batch of a process on its own has been cut off from the model.
+        if not isinstance(count, Tensor) and (count or not self.heads.is_wrapped()):
+            return None
+        collectives = custom_nodes_of(loss) if self._has_sync_batch_norm else []
+        return EmptyBatchGuard(count, self._leaves(batch, loss), collectives)
+
     def _add_to_step(self, batch: _Batch, totals: Totals) -> tuple[Number, Totals | None]:
-        """Put the held gradients over the new divisor. Return it, and a finished step's totals."""
+        """The gradients' new divisor, and a finished step's totals. Call it on every rank."""
         if batch.is_first or self._step is None:
             self._step = _Step()
         step, strategy = self._step, self._trainer.strategy
         step.batches += 1
-        step.own = known = step.own + totals
-        count = known.count
+        step.own += totals
         # Under DDP, each rank has gradients and a divisor of its own until they are averaged.
         ddp = strategy.model if isinstance(strategy.model, DistributedDataParallel) else None
         must_agree = batch.is_last or (ddp is not None and ddp.require_backward_grad_sync)
+        count, of_step = step.own.count, None
         if must_agree or ddp is None:
-            known = known.over_ranks(self._ranks, strategy.root_device)
-            count = known.count / self._ranks.count  # the ranks' gradients are averaged
-        if batch.is_last:
-            divisor = count
-            batch.of_step = batch.of_step or known  # a closure's later calls are only trials
-        else:
-            divisor = count * self._trainer.accumulate_grad_batches / step.batches
-        if not must_agree:
-            guess = better_guess if self._has_narrow_range else first_guess
-            divisor = guess(step.divisor, divisor)
-        if (must_agree or self._has_narrow_range) and not is_known_to_be(step.divisor, 0):
-            factor = divide(step.divisor, divisor)
-            if not is_known_to_be(factor, 1):
-                rescale(parameters_of(batch.optimizer), factor)
-        step.divisor = divisor
-        return divisor, known if batch.is_last else None
+            of_all_ranks = step.own.over_ranks(self._ranks, strategy.root_device)
+            count = of_all_ranks.count / self._ranks.count  # the ranks' gradients are averaged
+            if batch.is_last:
+                of_step = of_all_ranks
+                batch.of_step = batch.of_step or of_step  # a closure's later calls are only trials
+        if not batch.is_last:
+            count = count * self._trainer.accumulate_grad_batches / step.batches
+        self._renew_divisor(step, count, must_agree, batch.optimizer)
+        return step.divisor, of_step
+
+    def _renew_divisor(
+        self, step: _Step, expected: Number, must_agree: bool, optimizer: torch.optim.Optimizer
+    ) -> None:
+        """Take the `expected` count, or a guess near it, and put the held gradients over that."""
+        held = step.divisor
+        if not must_agree and not self._has_narrow_range:
+            step.divisor = first_guess(held, expected)
+            return
+        step.divisor = expected if must_agree else better_guess(held, expected)
+        factor = divide(held, step.divisor)
+        if not is_known_to_be(held, 0) and not is_known_to_be(factor, 1):
+            rescale(parameters_of(optimizer), factor)
 
     def _after_backward(self) -> None:
         batch = self._batch
@@ -222,6 +245,11 @@ class Training:
             or trainer.precision not in ("64-true", "32-true", "bf16-true", "bf16-mixed")
             or any(parameter.dtype is torch.float16 for parameter in self.heads.trainable())
         )
+
+    @cached_property
+    def _has_sync_batch_norm(self) -> bool:
+        parts = self._trainer.lightning_module.modules()
+        return self._ranks.count > 1 and any(isinstance(part, nn.SyncBatchNorm) for part in parts)
 
     @cached_property
     def _flat_parameters(self) -> list[Tensor]:

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from ..batches.paths import Parts, parse
 from ..data.mixer import TaskMixer
-from ..tasks.losses import outputs_by_key
+from ..tasks.alignment import outputs_by_key
 from ..tasks.uids import read_uids
 from ..trainer.adapter import loops
 from ..trainer.loaders import loader_names

@@ -103,11 +103,11 @@ def _entries(losses: TaskLosses, labels: Labels, has_metrics: bool) -> Entries:
         slices = SlicedRows(masks, values, labels.entry_divisors)
     if not labels.entry_count:
         return Entries(labels.shape, 0, slices=slices)
-    index = labels.index if len(labels.found) > 1 or slices else None
-    shown, golds, keywords = _for_metrics(losses, labels) if has_metrics else (None, None, {})
-    by_entry = losses.by_entry.get(labels.numbers[0])
+    index = labels.index_nearest_host() if len(labels.found) > 1 or slices else None
+    preds, golds, keywords = _for_metrics(losses, labels) if has_metrics else (None, None, {})
+    each_loss = losses.entry_losses.get(labels.numbers[0])
     return Entries(
-        labels.shape, labels.entry_count, index, shown, golds, keywords, by_entry, slices
+        labels.shape, labels.entry_count, index, preds, golds, keywords, each_loss, slices
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ..tasks.labels import columns_of
-from ..tasks.task import Task
-from ..tasks.tensors import to_host_array
+from ..tasks.task import Task, is_built_in
+from ..tasks.tensors import to_host_array, untied_sigmoid
 from .batch_scores import Entries
 from .metric_kinds import Form
 
@@ -102,23 +101,38 @@ class Chunk:
         assert self.columns is not None
         return order_by_column(self.columns)
 
+    def _predict(self, probabilities: Tensor) -> Tensor:
+        """A user's `predictions` gets the columns side by side, as it does from the collector."""
+        if self.columns is None or is_built_in(type(self.task).predictions):
+            return self.task.predictions(probabilities)
+        order, sizes = self._order
+        rows = np.empty_like(order)
+        rows[order] = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        places = torch.from_numpy(rows), torch.from_numpy(self.columns)
+        grid = probabilities.new_zeros(max(sizes), len(self.task.names), *probabilities.shape[1:])
+        grid[places] = probabilities
+        return self.task.predictions(grid)[places]
+
     def _make_inputs(self, form: Form) -> tuple[Any, Any]:
         task, values, golds = self.task, self.values, self.golds
-        if task._is_by_row or (form is Form.ORDER and task._has_logits):
+        if form is Form.ORDER and task._has_logits:
             return values, golds
+        if form is Form.SQUASHED:
+            return untied_sigmoid(values), golds
         if form is Form.SEQUENCE_LOGITS:
             return (values if task._has_logits else values.log()), golds
         if form is Form.UNTIED and task._has_logits:
             return task._untied_probabilities(values), golds
         if form is Form.RELEVANCE:
-            return values.atan() / math.pi + 0.5, golds
+            scores = values if task._has_logits else task._values_for_metrics(values, self._predict)
+            return torch.where(scores >= 0, 1 + scores, 1 / (1 - scores)), golds
         probabilities = task.probabilities(values) if task._has_logits else values
         if form is Form.PREDICTIONS:
-            return task.predictions(probabilities).long(), golds
-        shown = task._values_for_metrics(probabilities)
+            return self._predict(probabilities).long(), golds
+        preds = task._values_for_metrics(probabilities, self._predict)
         if form is Form.ENLARGED:
-            return shown.double() * _ENLARGEMENT, golds.double() * _ENLARGEMENT
-        return shown, golds
+            return preds.double() * _ENLARGEMENT, golds.double() * _ENLARGEMENT
+        return preds, golds
 
 
 def order_by_column(columns: np.ndarray) -> tuple[np.ndarray, list[int]]:

@@ -17,7 +17,14 @@ from ..batches.walk import apply_to_sample
 from ..tasks.keywords import keywords_of
 from ..tasks.task import Task
 from .chunk import Chunk
-from .metric_kinds import Form, form_for, is_torchmetrics_own, parts_of
+from .metric_kinds import (
+    Form,
+    classes_to_pad_to,
+    form_for,
+    is_torchmetrics_own,
+    parts_of,
+    unsuited_metric,
+)
 
 # What a column's metric has seen: for each metric within it, its states by name.
 State = list[dict[str, Any]]
@@ -45,6 +52,8 @@ class ColumnMetrics:
 
     def update(self, chunk: Chunk) -> None:
         preds, golds = chunk.inputs(self._form)
+        if self._task._is_by_row and is_torchmetrics_own(self._template):
+            self._require_no_holes(golds)
         like = next((one for one in (preds, golds) if isinstance(one, Tensor)), torch.empty(0))
         if self._device != like.device:  # it is on the host if only other ranks had labels
             self._make(like.dtype if like.is_floating_point() else torch.float32, like.device)
@@ -94,12 +103,19 @@ class ColumnMetrics:
                         "pass a function."
                     )
 
+    def _require_no_holes(self, golds: Any) -> None:
+        if isinstance(golds, Tensor) and golds.is_floating_point() and golds.isnan().any():
+            raise self._task.error(
+                f"metric {self._name!r} cannot pass over the NaN in a labelled row. Pass a "
+                "function that does, or a gold= without holes, or score those labels by a "
+                "RegressionTask of weight 0."
+            )
+
     def _padded(self, preds: Any) -> Any:
         """A batch may have fewer classes than the metric, as in extractive question answering."""
-        task = self._task
-        if task._is_always_vectors or preds.ndim != 2 or not preds.is_floating_point():
+        if self._task._is_always_vectors or preds.ndim != 2 or not preds.is_floating_point():
             return preds
-        classes = max(getattr(part, "num_classes", None) or 0 for part in parts_of(self._metric))
+        classes = 0 if self._task.classes else classes_to_pad_to(self._template)
         return pad(preds, (0, classes - preds.shape[1])) if classes > preds.shape[1] else preds
 
     def _update(self, column: int, preds: Any, golds: Any, keywords: dict[str, Any]) -> None:
@@ -141,16 +157,3 @@ class ColumnMetrics:
                 blank = self._blank[name]
                 attributes[name] = blank.clone() if isinstance(blank, Tensor) else []
         return self._metric
-
-
-def unsuited_metric(task: Task, name: str, preds: Any, golds: Any, error: Exception) -> ValueError:
-    def shape(items: Any) -> str:
-        return str(list(items.shape)) if hasattr(items, "shape") else f"(a list of {len(items)})"
-
-    if task._is_by_row:
-        given = f"predictions {shape(preds)} and golds {shape(golds)}, the labelled rows"
-    else:
-        given = f"probabilities {shape(preds)} and labels {shape(golds)}, one column's entries"
-    if task._takes_several_outputs and preds.ndim > golds.ndim:
-        given += "; override `predictions` to pick one of each label's outputs"
-    return task.error(f"metric {name!r} must accept {given}. It raised: {error}")

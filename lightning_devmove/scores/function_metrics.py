@@ -13,11 +13,10 @@ from ..tasks.keywords import keywords_of
 from ..tasks.task import Task
 from ..tasks.tensors import to_host_array
 from .chunk import Chunk, order_by_column, take_items
-from .column_metrics import unsuited_metric
-from .metric_kinds import Form
+from .metric_kinds import Form, unsuited_metric
 
 
-class Kept(NamedTuple):
+class HostChunk(NamedTuple):
     """One chunk on the host. Each field is an array or a list, with an item for each entry."""
 
     golds: Any
@@ -32,19 +31,21 @@ class FunctionMetrics:
     def __init__(self, task: Task, name: str) -> None:
         self._task, self._name, self._function = task, name, task.metrics[name]
         self._keywords = keywords_of(self._function)
-        self._kept: list[Kept] = []
+        self._kept: list[HostChunk] = []
 
     def update(self, chunk: Chunk) -> None:
         probs, golds = chunk.inputs(Form.UNTIED)
         keywords = {
             k: _on_host(items) for k, items in chunk.keywords.items() if k in self._keywords
         }
-        self._kept.append(Kept(_on_host(golds), _on_host(probs), keywords, chunk.columns))
+        self._kept.append(HostChunk(_on_host(golds), _on_host(probs), keywords, chunk.columns))
 
-    def export(self) -> list[Kept]:
+    def export(self) -> list[HostChunk]:
         return self._kept
 
-    def compute(self, columns: Sequence[int], by_rank: Sequence[list[Kept]] | None) -> list[Any]:
+    def compute(
+        self, columns: Sequence[int], by_rank: Sequence[list[HostChunk]] | None
+    ) -> list[Any]:
         if not columns:
             return []
         kept = self._kept if by_rank is None else [one for rank in by_rank for one in rank]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -22,6 +22,15 @@ from .metric_values import Diverged, is_nan
 from .ranking import RankingMetrics
 from .seen_labels import Seen
 from .slice_entries import split_into_slices
+
+
+class MetricRunner(Protocol):
+    """One of a task's metrics, over all of its columns."""
+
+    def update(self, chunk: Chunk) -> None: ...
+    def export(self) -> Any: ...
+    def compute(self, columns: Sequence[int], by_rank: Sequence[Any] | None) -> list[Any]: ...
+    def reset(self) -> None: ...
 
 
 class SliceState(NamedTuple):
@@ -121,7 +130,10 @@ class MetricFeed:
         return self._slices[name]
 
     def _alike(self, pending: list[Entries]) -> Iterable[list[Entries]]:
-        """Those that can be joined. Lengths and class counts vary, and mixup makes labels soft."""
+        """Those that can be joined. Lengths and class counts vary, and mixup makes labels soft.
+
+        Batches without entries, whose fields are None, form a group of their own.
+        """
         groups: dict[tuple[Any, ...], list[Entries]] = {}
         for entries in pending:
             fields = entries.values, entries.golds, *entries.keywords.values()
@@ -147,6 +159,8 @@ class _Slice:
         self._seen.add(chunk)
         if row_losses is not None and row_losses.isnan().any():
             self._seen.diverged.add(0)
+        if row_losses is not None and row_losses.isinf().any():
+            self._seen.infinite.add(0)
         if self._seen.diverged:  # some metrics raise at NaN
             columns = np.zeros(len(chunk)) if chunk.columns is None else chunk.columns
             chunk = chunk.take(np.flatnonzero(~np.isin(columns, list(self._seen.diverged))))
@@ -172,7 +186,7 @@ class _Slice:
         return SliceScores(tallies, values)
 
 
-def _runner(task: Task, name: str) -> ColumnMetrics | FunctionMetrics | RankingMetrics:
+def _runner(task: Task, name: str) -> MetricRunner:
     metric = task.metrics[name]
     if not isinstance(metric, Metric):
         return FunctionMetrics(task, name)

@@ -14,6 +14,12 @@ _CURVES = (
     classification.BinaryPrecisionRecallCurve,  # the base of AUROC and all else that ranks
     classification.MulticlassPrecisionRecallCurve,
 )
+_BY_ORDER_ALONE = (
+    classification.BinaryAUROC,
+    classification.BinaryAveragePrecision,
+    classification.MultilabelAUROC,
+    classification.MultilabelAveragePrecision,
+)
 _COUNT_HITS = (
     classification.BinaryStatScores,
     classification.MulticlassStatScores,
@@ -41,6 +47,7 @@ _FLAT_REGRESSION = (
     regression.TweedieDevianceScore,
     regression.CriticalSuccessIndex,
 )
+_COUNT_TRUE_NEGATIVES = ("Specificity", "NegativePredictiveValue", "StatScores")
 _NEED_WHOLE_ROWS = ("audio", "detection", "image", "multimodal", "segmentation", "shape", "text")
 
 
@@ -50,8 +57,10 @@ class Form(Enum):
     PROBABILITIES = auto()
     # Probabilities in float64, which do not tie where the logits differ.
     UNTIED = auto()
-    # Numbers from 0 to 1 that keep the logits' order in float32, to which retrieval casts them.
+    # Positive numbers in the scores' order. Retrieval casts to float32, and drops what is not.
     RELEVANCE = auto()
+    # The untied sigmoid of whatever a task by row gives, for a metric that needs only the order.
+    SQUASHED = auto()
     # Logits if there are any, or else probabilities.
     ORDER = auto()
     # Logits with a leading dimension of 1, as a language model gives them.
@@ -88,6 +97,9 @@ def why_unsuited(metric: Any, task: Task, positions: Shape) -> str | None:
             return f"{name} needs whole rows. Give it to a RowTask"
         if task._is_always_vectors:
             continue
+        gets_all_classes = task._has_logits and form_for(metric, task) is not Form.PREDICTIONS
+        if name.startswith("Binary") and gets_all_classes and not task._is_binary:
+            return f"{name} takes one probability for each label. Use a Multiclass metric"
         if name.startswith("Multilabel") or getattr(part, "num_outputs", 1) > 1:
             return (
                 f"{name} takes several columns at once. Name the task's columns and give it a "
@@ -134,6 +146,29 @@ def dims_of_classes(metric: Any) -> int:
     return 0 if is_averaged else 1
 
 
+def classes_to_pad_to(metric: Metric) -> int:
+    """Its number of classes, if those that a batch lacks leave its value alone; or else 0."""
+    parts = _innermost(metric)
+    for part in parts:
+        counts_negatives = type(part).__name__.endswith(_COUNT_TRUE_NEGATIVES)
+        if counts_negatives or not is_torchmetrics_own(part):
+            return 0
+    return max(getattr(part, "num_classes", None) or 0 for part in parts)
+
+
+def unsuited_metric(task: Task, name: str, preds: Any, golds: Any, error: Exception) -> ValueError:
+    def shape(items: Any) -> str:
+        return str(list(items.shape)) if hasattr(items, "shape") else f"(a list of {len(items)})"
+
+    if task._is_by_row:
+        given = f"predictions {shape(preds)} and golds {shape(golds)}, the labelled rows"
+    else:
+        given = f"probabilities {shape(preds)} and labels {shape(golds)}, one column's entries"
+    if task._takes_several_outputs and preds.ndim > golds.ndim:
+        given += "; override `predictions` to pick one of each label's outputs"
+    return task.error(f"metric {name!r} must accept {given}. It raised: {error}")
+
+
 def parts_of(metric: Any) -> list[Metric]:
     """A metric and those that it wraps. A function has none."""
     modules = metric.modules() if isinstance(metric, Metric) else ()
@@ -149,16 +184,17 @@ def _innermost(metric: Metric) -> list[Metric]:
 
 
 def _form_for_one(metric: Metric, task: Task) -> Form:
-    if task._is_by_row:
-        return Form.PROBABILITIES
-    if isinstance(metric, text.Perplexity):
-        return Form.SEQUENCE_LOGITS
     if isinstance(metric, _UNITLESS):
         return Form.ENLARGED
+    if isinstance(metric, retrieval.base.RetrievalMetric):
+        return Form.RELEVANCE
+    if task._is_by_row:
+        goes_by_order = isinstance(metric, _BY_ORDER_ALONE) and metric.thresholds is None
+        return Form.SQUASHED if goes_by_order else Form.PROBABILITIES
+    if isinstance(metric, text.Perplexity):
+        return Form.SEQUENCE_LOGITS
     if task._has_logits and isinstance(metric, _CURVES) and metric.thresholds is None:
         return Form.UNTIED
-    if task._has_logits and task._is_binary and isinstance(metric, retrieval.base.RetrievalMetric):
-        return Form.RELEVANCE
     if isinstance(metric, _COUNT_HITS) and not is_built_in(type(task).predictions):
         has_own_rule = getattr(metric, "threshold", 0.5) != 0.5 or getattr(metric, "top_k", 1) != 1
         return Form.PROBABILITIES if has_own_rule else Form.PREDICTIONS

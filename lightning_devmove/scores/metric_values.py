@@ -25,6 +25,9 @@ def flatten_value(
     """
     if isinstance(value, (int, float, np.number)):
         return {name: float(value)}
+    if isinstance(value, (tuple, list)) and all(map(_is_one_number, value)):
+        class_dims = class_dims if isinstance(value, list) else 0  # a tuple's items differ in kind
+        value = np.array([float(item) for item in value])
     if isinstance(value, dict):
         parts = [
             flatten_value(f"{name}/{k}", item, classes, class_dims) for k, item in value.items()
@@ -44,3 +47,7 @@ def flatten_value(
 
 def is_nan(value: Any) -> bool:
     return any(map(math.isnan, flatten_value("", value).values()))
+
+
+def _is_one_number(value: Any) -> bool:
+    return isinstance(value, (int, float, np.number)) or getattr(value, "ndim", None) == 0

@@ -87,12 +87,12 @@ class Scores:
     def plot(self, val: str | None = None, ax: Any = None) -> tuple[Any, Any]:
         """Plot the metric named `val` for each task and slice. Returns figure and axes."""
         default = self.headline_keys[1] if len(self.headline_keys) > 1 else "loss"
-        return plot_scores(*self._shown_rows(), val or default, ax)
+        return plot_scores(*self._printed_rows(), val or default, ax)
 
     def __repr__(self) -> str:
-        return summarise(*self._shown_rows(), self._diverged_headings, self._unprinted)
+        return summarise(*self._printed_rows(), self._diverged_headings, self._unprinted)
 
-    def _shown_rows(self) -> tuple[Rows, Rows]:
+    def _printed_rows(self) -> tuple[Rows, Rows]:
         """The tasks', and the slices' over all of their task's columns."""
         tasks, slices = self._task_names, self._slice_names
         return {name: self.rows[name] for name in tasks}, {name: self.rows[name] for name in slices}

@@ -41,9 +41,9 @@ class Seen:
         if self._needs_range and isinstance(chunk.golds, Tensor):
             self._add_labels(chunk)
         if not chunk.task._is_by_row and not chunk.values.sum().isfinite():
-            shown, _ = chunk.inputs(Form.PROBABILITIES)
-            self.diverged |= chunk.columns_where(shown.isnan())
-            self.infinite |= chunk.columns_where(shown.isinf())
+            preds, _ = chunk.inputs(Form.PROBABILITIES)
+            self.diverged |= chunk.columns_where(preds.isnan())
+            self.infinite |= chunk.columns_where(preds.isinf())
 
     def merge(self, others: Iterable[Seen]) -> Seen:
         for other in others:

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from .alignment import Shown
 from .current_batch import CurrentBatch
 from .labels import Labels, of_column
-from .losses import Shown
 from .task import Task
 from .task_set import TaskSet
 from .tensors import plain

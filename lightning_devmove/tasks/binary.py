@@ -40,7 +40,7 @@ class BinaryTask(ElementwiseTask):
         self.pos_weight: Constant | None = None
         if pos_weight is None:
             return
-        self.pos_weight = Constant(self._numbers("pos_weight", pos_weight))
+        self.pos_weight = Constant(self._checked.numbers("pos_weight", pos_weight))
         if self.loss is not None:
             raise self.error("pos_weight belongs to the built-in loss. Pass it or loss=, not both.")
         values = self.pos_weight.host

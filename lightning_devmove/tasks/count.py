@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
@@ -14,9 +15,12 @@ from torch import Tensor
 from ..batches.lookup import ABSENT, lookup
 from ..batches.paths import Parts, parse, show
 from ..batches.walk import tensors_in
-from .tensors import is_present, plain
+from .tensors import is_present, plain, to_host_array
 
 CountLike = str | int | tuple[str | int, ...] | Callable[[Any], Any]
+
+# Names under which a collate function stacks each row's total, and which are never labels.
+_TOTALS = re.compile(r"(n|n_|num_)(tokens|items\w*)|sample_size|(\w+_)?lengths?")
 
 
 class Count:
@@ -30,17 +34,19 @@ class Count:
 
     Attributes:
         path: The path, if one was given.
+        function: The function, if one was given.
     """
 
     def __init__(
         self, owner: str, given: CountLike | None, shift: int = 0, ignore_index: float | None = -100
     ) -> None:
-        self._owner, self._shift, self._ignore_index = owner, shift, ignore_index
-        self._function = given if callable(given) else None
+        self._owner, self.shift, self._ignore_index = owner, shift, ignore_index
+        self.function = given if callable(given) else None
         self.path: Parts | None = None
+        self._has_looked_at_labels = False
         if isinstance(given, (str, int, tuple, list)) and not isinstance(given, bool):
             self.path = parse(given)
-        elif given is not None and self._function is None:
+        elif given is not None and self.function is None:
             raise self._error(f"count must be a path or a function of the batch. Found {given!r}.")
         if type(shift) is not int or shift < 0:
             raise self._error(f"shift must be a whole number from 0 up. Found {shift!r}.")
@@ -54,21 +60,24 @@ class Count:
 
         One that lies on a device stays there, as a tensor without dimensions, to spare the sync.
         """
-        if self._function is not None:
-            found = self._function(batch)
+        if self.function is not None:
+            found = self.function(batch)
             return None if found is None else self.number(found, "what the count function returns")
         if self.path is None:
             return self._rows(batch)
         found = lookup(batch, self.path)
-        if found is ABSENT or found is None:
-            return None
+        return None if found is ABSENT or found is None else self.of_value(found)
+
+    def of_value(self, found: Any) -> float | Tensor:
+        """The count, given what a batch holds at the path."""
         if isinstance(found, np.ndarray) and found.dtype.kind in "biuf":
             found = torch.tensor(found)
         if isinstance(found, Tensor) and found.ndim:
-            found = self._labels_in(plain(found))
-        elif self._shift:
-            raise self._error(f"shift needs labels at {show(self.path)}. Found {found!r}.")
-        return self.number(found, f"a count at {show(self.path)} that is no tensor of labels")
+            return self._labels_in(plain(found))
+        where = show(self.path or ())
+        if self.shift:
+            raise self._error(f"shift needs labels at {where}. Found {found!r}.")
+        return self.number(found, f"a count at {where} that is no tensor of labels")
 
     def number(self, value: Any, role: str) -> float | Tensor:
         """`value` as `read` would give it. An error calls it `role`."""
@@ -81,17 +90,38 @@ class Count:
             raise self._error(f"{role} must be one finite number from 0 up. Found {found:.80}.")
         return float(value)
 
-    def _labels_in(self, labels: Tensor) -> Tensor:
-        if self._shift:
-            if labels.ndim < 2:
-                raise self._error(
-                    f"shift needs labels of shape [rows, positions]. Found {list(labels.shape)}."
-                )
-            labels = labels[:, self._shift :]
+    def _labels_in(self, labels: Tensor) -> float | Tensor:
+        if not self._has_looked_at_labels:
+            self._check_name(labels)
+            self._has_looked_at_labels = True
+        if self.shift and labels.ndim < 2:
+            raise self._error(
+                f"shift needs labels of shape [rows, positions]. Found {list(labels.shape)}."
+            )
+        # Straight after a forward pass, torch takes three times as long as NumPy.
+        values: Any = to_host_array(labels) if labels.is_cpu else labels
+        if self.shift:
+            values = values[:, self.shift :]
         is_counted = (
-            labels if labels.dtype is torch.bool else is_present(labels, self._ignore_index)
+            values if labels.dtype is torch.bool else is_present(values, self._ignore_index)
         )
-        return is_counted.sum()
+        return float(np.count_nonzero(is_counted)) if labels.is_cpu else is_counted.sum()
+
+    def _check_name(self, labels: Tensor) -> None:
+        """Only its name shows that a tensor of numbers holds no labels."""
+        assert self.path is not None
+        name, where = str(self.path[-1]), show(self.path)
+        if _TOTALS.fullmatch(name):
+            raise self._error(
+                f"{where} has shape {list(labels.shape)}, so its entries would be counted and not "
+                "added up. Pass a function of the batch that returns their sum."
+            )
+        if name.endswith("mask") and labels.dtype is not torch.bool and self._ignore_index == -100:
+            raise self._error(
+                f"{where} is {labels.dtype}, so it may be a mask or labels. To count what is not "
+                "0, make it bool or pass ignore_index=0. For labels, pass ignore_index=None or a "
+                "function that counts them."
+            )
 
     def _rows(self, batch: Any) -> float:
         paths = {t.size(0): trail.parts for t, trail in reversed(tensors_in(batch)) if t.ndim}

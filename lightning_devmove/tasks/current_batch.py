@@ -13,8 +13,9 @@ from torch import Tensor
 from .. import _private
 from ..batches.lookup import ABSENT, lookup
 from ..batches.paths import Parts
+from .alignment import Shown, outputs_by_key, vectors_shown_by
 from .label_counts import LabelCounts, count_labels
-from .losses import Shown, TaskLosses, compute_losses, outputs_by_key, vectors_shown_by
+from .losses import TaskLosses, compute_losses
 from .slice_masks import SliceMasks
 from .tensors import to_host_array
 from .unrounded import Rounding, Unrounded
@@ -89,7 +90,13 @@ class CurrentBatch:
         rounding = self._rounding
         slicing = nullcontext if rounding is None else partial(Unrounded, rounding, batch)
         counts = count_labels(
-            self.tasks, batch, self._known_vectors, self._padding, slicing, masks, self.counts.given
+            self.tasks,
+            batch,
+            self._known_vectors,
+            self._padding,
+            slicing,
+            masks,
+            self.counts.explicit,
         )
         self._hold(batch, counts)
 

@@ -13,10 +13,10 @@ from ..batches.lookup import ABSENT, lookup
 from ..batches.paths import Parts, nearest, show
 from ..batches.walk import paths_in
 from .labels import Labels, take
-from .layout import shifted, spread
+from .layout import align_leading, shifted
 from .shapes import same_but_for_ones
 from .task import Task
-from .tensors import plain
+from .tensors import plain, to_device
 
 
 def extras_for(labels: Labels, batch: Any, keywords: Collection[str]) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def at_entries(labels: Labels, batch: Any, role: str, path: Parts) -> Any:
     task, shape = labels.task, labels.shape
     value = required(task, batch, role, path)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        value = torch.tensor(value)
+        value = to_device(torch.tensor(value), labels.label.device)  # no transfer moves an array
     if isinstance(value, Tensor):
         value = _by_position(labels, f"the {role}", plain(value))
         if value.is_cpu and not labels.is_dense:  # the label's own index may be on a device
@@ -67,9 +67,16 @@ def _by_position(labels: Labels, role: str, value: Tensor) -> Tensor:
     """With the labels' positions first, and for one value a position, no further dimension."""
     task, shape = labels.task, labels.shape
     if task._is_by_row:
-        return value if value.shape[:1] == shape else spread(task, role, value, shape)
+        return value if value.shape[:1] == shape else align_leading(task, role, value, shape)
     if not same_but_for_ones(value.shape, shape):
-        vectors = value.movedim(task._vector_dim, -1) if value.ndim == len(shape) + 1 else value
-        if vectors.shape[: len(shape)] == shape:
-            return shifted(task, vectors)
-    return shifted(task, spread(task, role, value, shape)).broadcast_to(shape)
+        # Its further dimension may be last, or where the task's classes or vectors are.
+        moved = value.movedim(task._vector_dim, -1) if value.ndim == len(shape) + 1 else value
+        fitting = [one for one in (moved, value) if one.shape[: len(shape)] == shape]
+        if len(fitting) == 2 and moved.stride() != value.stride() and not labels.is_vector:
+            raise task.error(
+                f"{role} has shape {list(value.shape)}, so its further dimension may be the second "
+                "or the last. To show that it is the last, give it one more, of size 1."
+            )
+        if fitting:
+            return shifted(task, fitting[0])
+    return shifted(task, align_leading(task, role, value, shape)).broadcast_to(shape)

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ..batches.paths import Path, parse
+from .alignment import outputs_by_key, vectors_shown_by
 from .label_counts import LabelCounts, count_labels
 from .labels import any_below, index_of, of_column
-from .losses import TaskLosses, compute_losses, outputs_by_key, vectors_shown_by
+from .losses import TaskLosses, compute_losses
 from .task import Task
 from .task_set import TaskSet
 from .tensors import floats_like, index_on, widest_float
@@ -72,7 +73,7 @@ def gather_losses(
     by_key = outputs_by_key(task_set, outputs)
     vectors = vectors_shown_by(by_key, counts, {})
     if not counts.agrees_with(vectors):
-        counts = count_labels(task_set, batch, vectors, given_before=counts.given)
+        counts = count_labels(task_set, batch, vectors, explicit_before=counts.explicit)
     losses = compute_losses(counts, by_key, {}, batch)
     loss = weigh(losses, counts.divisors, 1.0, combine)
     if loss is None:
@@ -184,7 +185,7 @@ class Gathered:
     def _labelled(self) -> dict[str, int]:
         """Less the tasks whose loss `forward` computed, which have no rows."""
         tasks = self._counts.tasks.tasks
-        without = {tasks[number].name for number in self._counts.unlabelled}
+        without = {tasks[number].name for number in self._counts.of_computed_losses}
         return {name: slot for name, slot in self._slots.items() if name not in without}
 
     def _on_active_rows(self, name: str, field: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ import numpy as np
 from torch import Tensor, strided
 
 from ..batches.lookup import ABSENT, lookup
-from ..batches.paths import Parts, show, text_of
+from ..batches.paths import Parts, is_below, show
 from .counting import count_stack, count_task, stacked
 from .extras import required
 from .labels import Labels
@@ -36,7 +37,7 @@ class LabelCounts:
         sources: What the batch holds at each task's label path, or `ABSENT`.
         groups: The labels of the tasks that have some tensor there, alone or in stacks.
         fields: By task number, for a task with sample weights or a mask: those and its label.
-        given: By task number, the count of each task that is told one, if the batch has it.
+        explicit: By task number, what each task's `count` gives, if the batch has it.
         divisors: What the summed loss is divided by.
         padded: The numbers of the tasks whose labels are a sampler's padding.
         other_divisors: By task number, where only an output can tell whether a float label holds
@@ -47,7 +48,7 @@ class LabelCounts:
     sources: list[Any]
     groups: list[Labels]
     fields: dict[int, LabelFields]
-    given: dict[int, float]
+    explicit: dict[int, float]
     divisors: np.ndarray
     slice_masks: SliceMasks
     padded: Collection[int]
@@ -57,31 +58,33 @@ class LabelCounts:
     def found(self) -> np.ndarray:
         """The number of labels, or for a task without any, its count."""
         found = _by_slot(self.tasks, self.groups, [group.found for group in self.groups])
-        return _with_counts(self.tasks, found, self.unlabelled) if self.given else found
+        return _with_counts(self.tasks, found, self.of_computed_losses) if self.explicit else found
 
     @property
     def positions(self) -> np.ndarray:
         """The number of places that could have held a label."""
         groups = [group for group in self.groups if group.numbers[0] not in self.padded]
         each = [np.full(len(g.found), g.counted_mask.numel() // len(g.found)) for g in groups]
-        return _with_counts(self.tasks, _by_slot(self.tasks, groups, each), self.unlabelled)
+        return _with_counts(self.tasks, _by_slot(self.tasks, groups, each), self.of_computed_losses)
 
     @property
-    def unlabelled(self) -> dict[int, float]:
-        """The part of `given` for the tasks whose loss `forward` computes."""
-        return {n: count for n, count in self.given.items() if not self.tasks.tasks[n]._has_labels}
+    def of_computed_losses(self) -> dict[int, float]:
+        """The part of `explicit` for the tasks whose loss `forward` computes."""
+        return {
+            n: count for n, count in self.explicit.items() if not self.tasks.tasks[n]._has_labels
+        }
 
     @property
     def needed(self) -> np.ndarray:
         """Whether an output is needed: for labels, or for a count whose labels are yet to come."""
-        if not self.given:
+        if not self.explicit:
             return self.found > 0
-        awaited = {n: count for n, count in self.given.items() if n not in self._places}
+        awaited = {n: count for n, count in self.explicit.items() if n not in self._places}
         return _with_counts(self.tasks, self.found, awaited) > 0
 
     @property
     def has_label_path(self) -> bool:
-        if self.groups or self.unlabelled:
+        if self.groups or self.of_computed_losses:
             return True
         return any(source is not ABSENT for source in self.sources)
 
@@ -172,7 +175,7 @@ def count_labels(
     padding: Sequence[Parts] = (),
     slicing: Callable[[], AbstractContextManager[Any]] = nullcontext,
     masks: SliceMasks | None = None,
-    given_before: Mapping[int, float] | None = None,
+    explicit_before: Mapping[int, float] | None = None,
 ) -> LabelCounts:
     """Count the labels of `batch`. A bad label is an error that names its task.
 
@@ -183,7 +186,7 @@ def count_labels(
         padding: The paths below which labels do not count, since they are a sampler's padding.
         slicing: The context in which the functions of `slices` and `where` run.
         masks: What those functions gave, if they have already run on this batch.
-        given_before: The counts that tasks were told, if the batch has been counted on the host.
+        explicit_before: What each task's `count` gave, if the batch has been counted on the host.
     """
     sources, labels = [], {}
     for number, task in enumerate(tasks.tasks):
@@ -201,7 +204,7 @@ def count_labels(
     for number, source in labels.items():
         task = tasks.tasks[number]
         label, rows = task._label_and_rows(source, masks)
-        if padding and _is_padding(task, padding):
+        if padding and is_below(task.label or (), padding):
             padded.append(number)
             rows = np.zeros(label.shape[:1] or 1, dtype=bool)
         if task.sample_weight is None and task.mask is None:
@@ -216,37 +219,43 @@ def count_labels(
         else:
             group = count_task(task, number, fields, rows, task._is_always_vectors)
         groups.append(group)
-    divisors, given = _by_slot(tasks, groups, [group.divisors for group in groups]), {}
-    if tasks.told_counts:
-        given = _given_counts(tasks, batch, labels, padding, given_before or {})
-        divisors = _with_counts(tasks, divisors, given)
+    divisors, explicit = _by_slot(tasks, groups, [group.divisors for group in groups]), {}
+    if tasks.explicit_counts:
+        explicit = _read_explicit_counts(tasks, batch, labels, padding, explicit_before or {})
+        divisors = _with_counts(tasks, divisors, explicit)
     return LabelCounts(
-        tasks, sources, groups, with_fields, given, divisors, masks, padded, other_divisors
+        tasks, sources, groups, with_fields, explicit, divisors, masks, padded, other_divisors
     )
 
 
-def _given_counts(
+def _read_explicit_counts(
     tasks: TaskSet,
     batch: Any,
     labelled: Collection[int],
     padding: Sequence[Parts],
     before: Mapping[int, float],
 ) -> dict[int, float]:
-    given = {}
-    for number, count in tasks.told_counts.items():
+    explicit = {}
+    for number, count in tasks.explicit_counts.items():
         task = tasks.tasks[number]
         # A mean that `forward` has taken is over the labels as they are now.
         follows_labels = not task._has_labels and task.label is not None
-        if _is_padding(task, padding):
-            given[number] = 0.0
+        if padding and task.label is None and () not in padding:
+            warnings.warn(
+                f"Task {task.name!r}: {show(padding[0])} of a combined batch repeats rows, which "
+                "count again unless they lie at the task's count path. Give it such a path.",
+                stacklevel=2,
+            )
+        if is_below(task.label or (), padding):
+            explicit[number] = 0.0
         elif number in before and not follows_labels:
-            given[number] = before[number]
+            explicit[number] = before[number]
         elif (found := count.read(batch)) is not None:
-            given[number] = float(found)
+            explicit[number] = float(found)
         elif number in labelled:
             where = "from the function" if count.path is None else f"at {show(count.path)}"
             raise task.error(f"the batch has its label but no count {where}.")
-    return given
+    return explicit
 
 
 def _with_counts(tasks: TaskSet, by_slot: np.ndarray, counts: Mapping[int, float]) -> np.ndarray:
@@ -310,15 +319,6 @@ def _checked(task: Task, role: str, path: Parts | None, value: Any) -> Tensor:
         found = f"a value of type {type(value).__name__}: join, pad or convert it when collating"
     raise task.error(
         f"the {role} at {show(path or ())} must be a dense, real tensor. Found {found}."
-    )
-
-
-def _is_padding(task: Task, padding: Sequence[Parts]) -> bool:
-    """Whether the task's label lies below one of these paths; without one, the whole batch."""
-    path = task.label or ()
-    return any(
-        len(prefix) <= len(path) and all(text_of(a) == text_of(b) for a, b in zip(prefix, path))
-        for prefix in padding
     )
 
 

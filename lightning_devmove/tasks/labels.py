@@ -90,6 +90,11 @@ class Labels:
             self._host_index = self.host_mask().ravel().nonzero()[0]
         return self._host_index
 
+    def index_nearest_host(self) -> Tensor | None:
+        """`index`, but the host's if counting has listed the entries there."""
+        is_listed = self._host_index is not None and not self.is_dense
+        return torch.from_numpy(self.host_index()) if is_listed else self.index
+
     def columns(self) -> np.ndarray:
         """Each entry's column, or its task's place in a stack."""
         if self._columns is None and len(self.numbers) > 1:

@@ -36,10 +36,10 @@ def by_position(task: Task, fields: LabelFields, is_vector: bool) -> tuple[Tenso
             mask = mask.movedim(task._vector_dim, -1)
         label = label.movedim(task._vector_dim, -1)
     if mask is not None:
-        label = _missing_unless(task, label, spread(task, "mask", mask, label.shape) != 0)
+        label = _missing_unless(task, label, align_leading(task, "mask", mask, label.shape) != 0)
     if weights is not None:
         shape = shape_of_positions(task, label, is_vector)
-        weights = spread(task, "sample_weight", weights.detach(), shape)
+        weights = align_leading(task, "sample_weight", weights.detach(), shape)
         label = _missing_unless(task, label, _with_dims(weights != 0, label.ndim))
     if task._shift:
         label = _shifted_label(task, label, is_vector)
@@ -53,7 +53,7 @@ def shape_of_positions(task: Task, label: Tensor, is_vector: bool) -> torch.Size
     return label.shape[:1] if task._is_by_row else label.shape[:-1]
 
 
-def spread(task: Task, role: str, values: Tensor, shape: Shape) -> Tensor:
+def align_leading(task: Task, role: str, values: Tensor, shape: Shape) -> Tensor:
     """`values`, which have `shape` or its leading dimensions, made to broadcast against it."""
     given = tuple(values.shape) or (1,)
     for dims in range(len(shape), 0, -1):

@@ -56,13 +56,15 @@ class MulticlassTask(Task):
         super().__init__(name, **kwargs)
         self.class_weight: Constant | None = None
         if class_weight is not None:
-            self.class_weight = Constant(self._numbers("class_weight", class_weight))
+            self.class_weight = Constant(self._checked.numbers("class_weight", class_weight))
         self.label_smoothing = label_smoothing
         self.class_dim = class_dim
         self._shift = shift
-        self.classes = None if classes is None else self._checked_names("classes", classes)
+        self.classes = None if classes is None else self._checked.names("classes", classes)
         if type(shift) is not int or shift < 0:
             raise self.error(f"shift must be a whole number from 0 up. Found {shift!r}.")
+        if self.count is not None and self.count.path == self.label:
+            self.count.shift = shift
         if class_dim not in (-1, 1):
             raise self.error(f"class_dim must be -1 or 1. Found {class_dim!r}.")
         if not isinstance(label_smoothing, Real) or not 0 <= label_smoothing <= 1:

@@ -8,6 +8,7 @@ keeps the entries apart.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,12 +39,17 @@ def call_loss(
 ) -> Tensor:
     """The loss at each entry, given each entry's output and label."""
     task = labels.task
+    if not task._has_built_in_loss and tensors[0].shape[1:] == (1,) and tensors[1].ndim == 1:
+        function = partial(_without_broadcast, task, function)
     if len(labels.found) == 1 or task._has_built_in_loss:
         return _one_for_each(task, function(*tensors, **extras), labels.entry_count)
     if not task._loss_pools_entries:
+        # Copies, since a trial that is broken off may have edited them in place.
+        arguments = [tensor.clone() for tensor in tensors]
+        keywords = {keyword: tensor.clone() for keyword, tensor in extras.items()}
         try:
-            with _OnlyElementwise([*tensors, *extras.values()]) as watch:
-                losses = function(*tensors, **extras)
+            with _OnlyElementwise([*arguments, *keywords.values()]) as watch:
+                losses = function(*arguments, **keywords)
             if watch.has_seen(losses):
                 return _one_for_each(task, losses, labels.entry_count)
         except _MayPool:
@@ -72,6 +78,19 @@ def _by_column(
         losses.append(_one_for_each(labels.task, found, size))
     joined = torch.cat(losses)
     return joined.index_select(0, to_device(np.argsort(order), joined.device))
+
+
+def _without_broadcast(
+    task: Task, function: Callable[..., Any], *tensors: Tensor, **extras: Any
+) -> Any:
+    """Arithmetic on an output `[n, 1]` and a label `[n]` pairs every output with every label."""
+    losses = function(*tensors, **extras)
+    if isinstance(losses, Tensor) and losses.ndim == 2 and losses.size(0) == losses.size(1) > 1:
+        raise task.error(
+            f"the loss got an output of shape [n, 1] and a label of shape [n], and returned "
+            f"{list(losses.shape)}, so it has broadcast one against the other. Squeeze the output."
+        )
+    return losses
 
 
 def _one_for_each(task: Task, losses: Any, count: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,16 +87,14 @@ class RegressionTask(ElementwiseTask):
         if self._is_always_vectors:
             if output.ndim < 2:
                 return None
-            if 2 < output.ndim > abs(self._vector_dim):  # `select` leaves [n, width]
+            is_selected = output.ndim == 2  # `select` leaves [n, width]
+            if not is_selected and abs(self._vector_dim) < output.ndim:
                 output = output.movedim(self._vector_dim, -1)
-        elif (
-            aligned := super().align(output, shape)
-        ) is not None or not self._takes_several_outputs:
-            return aligned
-        if shape is None:
-            return output
-        fits = same_but_for_ones(output.shape[:-1], shape)
-        return output.reshape(*shape, output.shape[-1]) if fits else None
+            return _with_last_dim_apart(output, shape)
+        aligned = super().align(output, shape)
+        if aligned is None and self._takes_several_outputs:
+            return _with_last_dim_apart(output, shape)
+        return aligned
 
     @property
     def _takes_several_outputs(self) -> bool:
@@ -143,9 +141,11 @@ class RegressionTask(ElementwiseTask):
         mean, std = self._mean_and_std(values, pick)
         return values * std + mean
 
-    def _values_for_metrics(self, probabilities: Tensor) -> Tensor:
+    def _values_for_metrics(
+        self, probabilities: Tensor, predict: Callable[[Tensor], Tensor]
+    ) -> Tensor:
         # R2 and its kin subtract large sums of squares, which float32 gets wrong.
-        return self.predictions(probabilities).double()
+        return predict(probabilities).double()
 
     def _golds_for_metrics(self, label: Tensor) -> Tensor:
         return label.double()
@@ -172,7 +172,7 @@ class RegressionTask(ElementwiseTask):
     def _checked_scale(self, scale: Any) -> tuple[Constant, Constant]:
         if not isinstance(scale, (tuple, list)) or len(scale) != 2:
             raise self.error(f"scale must be a pair, (mean, std). Found {scale!r:.80}.")
-        mean, std = (self._numbers("scale", values).squeeze() for values in scale)
+        mean, std = (self._checked.numbers("scale", values).squeeze() for values in scale)
         shapes = {mean.shape, std.shape} - {()}
         if self._is_always_vectors:
             fits = len(shapes) <= 1 and max(mean.ndim, std.ndim) <= 1
@@ -190,3 +190,10 @@ class RegressionTask(ElementwiseTask):
             )
         mean, std = np.broadcast_arrays(mean, std)
         return Constant(mean.copy()), Constant(std.copy())
+
+
+def _with_last_dim_apart(output: Tensor, shape: Shape | None) -> Tensor | None:
+    if shape is None:
+        return output
+    fits = same_but_for_ones(output.shape[:-1], shape)
+    return output.reshape(*shape, output.shape[-1]) if fits else None

@@ -45,7 +45,7 @@ class RowTask(Task):
         self,
         name: str,
         *,
-        loss: nn.Module | Callable[..., Tensor],
+        loss: nn.Module | Callable[..., Any],
         decode: Callable[..., Any] | None = None,
         gold: PathLike | None = None,
         average_over: Literal["labels", "rows"] = "rows",
@@ -53,7 +53,7 @@ class RowTask(Task):
     ) -> None:
         self.decode = decode
         super().__init__(name, loss=loss, average_over=average_over, **kwargs)
-        self.gold = self._path("gold", gold)
+        self.gold = self._checked.path("gold", gold)
         if loss is None:
             raise self.error("a RowTask needs loss=. Found None.")
         if decode is not None and not callable(decode):

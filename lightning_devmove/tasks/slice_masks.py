@@ -65,10 +65,12 @@ def _texts(task: Task, path: Parts, batch: Any, rows: int) -> np.ndarray:
         raise task.error(
             f"slice_by must hold one value for each of the {rows} rows. Found {values!r:.80}."
         )
-    texts = {}
+    texts: dict[Any, str] = {}
     for value in values:
         if isinstance(value, (str, Integral)):
             texts[value] = text_of(value)
+        elif isinstance(value, float) and value.is_integer():  # as integers beside a NaN are
+            texts[value] = str(int(value))
         elif value is not None and value == value:  # NaN is how pandas marks a missing string
             raise task.error(f"slice_by must hold strings or integers. Found {value!r:.80}.")
     require_few_values(task, len(texts))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
@@ -12,13 +11,14 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import Metric
 
-from ..batches.paths import Parts, parse
+from ..batches.paths import Parts
 from ..remembered import RemembersArguments
+from .arguments import Checked
 from .count import Count, CountLike
 from .keywords import keywords_of
-from .loss_objects import place_buffers
+from .loss_objects import as_wide_as
 from .shapes import Shape
 
 PathLike = str | int | tuple[str | int, ...]
@@ -88,7 +88,7 @@ class Task(RemembersArguments):
         weight: float | Sequence[float] = 1.0,
         ignore_index: float | None = -100,
         mask: PathLike | None = None,
-        loss: nn.Module | Callable[..., Tensor] | None = None,
+        loss: nn.Module | Callable[..., Any] | None = None,
         extras: Mapping[str, PathLike] | None = None,
         metrics: Mapping[str, Metric | Callable[..., Any]] | None = None,
         sample_weight: PathLike | None = None,
@@ -102,22 +102,22 @@ class Task(RemembersArguments):
         if not isinstance(name, str):
             raise TypeError(f"A task's name must be a string. Found {name!r}.")
         self.name = name
-        self.label: Parts | None = self._path("label", label) or (name,)
+        self.label: Parts | None = self._checked.path("label", label) or (name,)
         self.output = name if output is None else output
-        self.columns = None if columns is None else self._checked_names("columns", columns)
+        self.columns = None if columns is None else self._checked.names("columns", columns)
         self.names = (name,) if self.columns is None else tuple(f"{name}/{c}" for c in self.columns)
         self.weight = weight
         self.ignore_index = ignore_index
-        self.mask = self._path("mask", mask)
+        self.mask = self._checked.path("mask", mask)
         self.loss = loss
-        self.metrics: dict[str, Any] = {} if metrics is None else self._checked_metrics(metrics)
-        self.sample_weight = self._path("sample_weight", sample_weight)
+        self.metrics: dict[str, Any] = {} if metrics is None else self._checked.metrics(metrics)
+        self.sample_weight = self._checked.path("sample_weight", sample_weight)
         self.average_over = average_over
         self.count = None if count is None else Count(f"Task {name!r}", count, 0, ignore_index)
-        self.slices = {} if slices is None else self._checked_slices(slices)
-        self.slice_by = self._path("slice_by", slice_by)
+        self.slices = {} if slices is None else self._checked.slices(slices, self.columns)
+        self.slice_by = self._checked.path("slice_by", slice_by)
         self.where = where
-        self.uid = self._path("uid", uid)
+        self.uid = self._checked.path("uid", uid)
         if ignore_index is not None and not isinstance(ignore_index, (int, Real)):
             raise self.error(
                 f"ignore_index must be one number or None. Found {ignore_index!r}. To leave out "
@@ -133,7 +133,10 @@ class Task(RemembersArguments):
             )
         if self._is_sliced and "count" in self.metrics:
             raise self.error("no metric may be named 'count': that key holds a slice's count.")
-        self.extras = {} if extras is None else self._checked_extras(extras)
+        self.extras: dict[str, Parts] = {}
+        if extras is not None:
+            named = self._loss_keywords | self._decode_keywords | self._metric_keywords
+            self.extras = self._checked.extras(extras, named)
 
     def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
         """The `[n]` losses of `n` labelled entries. `output` is float32 or wider."""
@@ -167,7 +170,9 @@ class Task(RemembersArguments):
 
     @weight.setter
     def weight(self, weight: float | Sequence[float]) -> None:
-        values = np.asarray(weight if type(weight) is float else self._numbers("weight", weight))
+        values = np.asarray(
+            weight if type(weight) is float else self._checked.numbers("weight", weight)
+        )
         if values.shape not in ((), (len(self.names),)):
             raise self.error(
                 f"weight must be one number, or one for each of its {len(self.names)} columns. "
@@ -196,8 +201,8 @@ class Task(RemembersArguments):
 
     def _exact_paths(self) -> list[Parts]:
         """What it reads from the batch, which no cast may narrow."""
-        paths = self.label, self.mask, self.sample_weight, self.uid, *self.extras.values()
-        return [path for path in paths if path is not None]
+        paths = self.label, self.mask, self.sample_weight, self.slice_by, self.uid
+        return [path for path in (*paths, *self.extras.values()) if path is not None]
 
     def _label_and_rows(
         self, source: Tensor, slice_masks: Mapping[Any, np.ndarray]
@@ -275,7 +280,7 @@ class Task(RemembersArguments):
     def _losses(self, output: Tensor, label: Tensor, pick: Pick, call: CallLoss) -> Tensor:
         """The unreduced losses, before sample weights."""
         if isinstance(self.loss, nn.Module):
-            place_buffers(self.loss, output)
+            return call(as_wide_as(self.loss, output), output, label)
         return call(self._loss_function, output, label)
 
     def _summed_loss(self, output: Tensor, count: float) -> Tensor:
@@ -355,13 +360,20 @@ class Task(RemembersArguments):
         """Of a task that has logits, probabilities in float64 that differ wherever those do."""
         raise NotImplementedError
 
-    def _values_for_metrics(self, probabilities: Tensor) -> Tensor:
+    def _values_for_metrics(
+        self, probabilities: Tensor, predict: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """What a metric gets by default. `predict` applies `predictions`."""
         return probabilities
 
     def _golds_for_metrics(self, label: Tensor) -> Tensor:
         return label
 
     # Helpers for all of that, and for the constructor.
+
+    @property
+    def _checked(self) -> Checked:
+        return Checked(self.error)
 
     def _expected_output(self, shape: Shape) -> str:
         return f"a shape that starts with {list(shape)}"
@@ -373,80 +385,6 @@ class Task(RemembersArguments):
             f"a label must be {requirement}, or missing (NaN or ignore_index="
             f"{self.ignore_index}). Found {value:g}. {hint or ''}".rstrip()
         )
-
-    def _path(self, argument: str, path: Any) -> Parts | None:
-        if path is None:
-            return None
-        if isinstance(path, bool) or not isinstance(path, (str, int, tuple, list)):
-            raise self.error(f"{argument} must be a path in the batch. Found {path!r:.80}.")
-        parts = parse(tuple(path) if isinstance(path, list) else path)
-        if isinstance(path, str) and {"*", "**"} & set(parts):
-            raise self.error(
-                f"{argument} must be the path of one tensor, without wildcards. Found {path!r}. "
-                "Join such tensors in the collate function or on_before_batch_transfer."
-            )
-        return parts
-
-    def _numbers(self, argument: str, values: Any) -> np.ndarray:
-        try:
-            array = np.asarray(values.tolist() if isinstance(values, Tensor) else values)
-        except ValueError:  # lists of different lengths
-            array = np.asarray(None)
-        if array.dtype.kind not in "biuf":
-            raise self.error(
-                f"{argument} must be a number or a list of numbers. Found {values!r:.80}."
-            )
-        return array.astype(np.float64)
-
-    def _checked_names(self, argument: str, given: Sequence[str]) -> tuple[str, ...]:
-        if isinstance(given, (str, int, set)) or len(given) == 0:
-            raise self.error(f"{argument} must be a list of names. Found {given!r}.")
-        names = tuple(map(str, given))
-        if len(set(names)) < len(names):
-            repeated = Counter(names).most_common(1)[0][0]
-            raise self.error(f"{argument} must have unique names. Found duplicate {repeated!r}.")
-        return names
-
-    def _checked_slices(self, slices: Any) -> dict[str, RowMarker]:
-        if not isinstance(slices, Mapping) or not all(map(callable, slices.values())):
-            raise self.error(
-                f"slices must be a dict of functions that mark a batch's rows. Found {slices!r}. "
-                "To score each value of a column apart, pass its path as slice_by=."
-            )
-        if clash := slices.keys() & set(self.columns or ()):
-            raise self.error(f"slices and columns need different names. Found {sorted(clash)}.")
-        return dict(slices)
-
-    def _checked_extras(self, extras: Any) -> dict[str, Parts]:
-        if not isinstance(extras, Mapping):
-            raise self.error(f"extras must be a dict of paths by keyword. Found {extras!r}.")
-        named = self._loss_keywords | self._decode_keywords | self._metric_keywords
-        if unread := [keyword for keyword in extras if keyword not in named]:
-            raise self.error(
-                f"an extra is passed only to a loss, decode or metric with a parameter of its "
-                f"name. None has {unread[0]!r}."
-            )
-        return {key: self._path("extras", path) or (key,) for key, path in extras.items()}
-
-    def _checked_metrics(self, metrics: Any) -> dict[str, Any]:
-        if not isinstance(metrics, (Mapping, MetricCollection)):
-            raise self.error(f"metrics must be a dict of metrics by name. Found {metrics!r}.")
-        for name, metric in metrics.items():
-            if name == "loss":
-                raise self.error("no metric may be named 'loss': that key holds the task's loss.")
-            if isinstance(metric, (type, MetricCollection)) or not callable(metric):
-                raise self.error(
-                    f"metric {name!r} must be an instance of torchmetrics.Metric, or a function. "
-                    f"Found {metric!r}."
-                )
-            if str(getattr(getattr(metric, "func", metric), "__module__", "")).startswith(
-                "torchmetrics.functional"
-            ):
-                raise self.error(
-                    f"metric {name!r} takes predictions first, but a function is called as "
-                    "scikit-learn's are, `fn(golds, probs)`. Pass torchmetrics' class instead."
-                )
-        return dict(metrics.items())
 
 
 def _call(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:

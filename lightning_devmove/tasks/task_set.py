@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..batches.paths import Parts, literal, nearest, show
 from ..batches.walk import paths_in
 from .count import Count
-from .loss_objects import stray_parameter
+from .loss_objects import held_by, stray_parameter
 from .task import Task
 from .tensors import index_on
 
@@ -29,7 +29,7 @@ class TaskSet:
             raise ValueError("At least one task is needed. Found none.")
         self.starts, self.has_slices = [0], False
         # By task number, for each task whose divisor is not its labels' count.
-        self.told_counts: dict[int, Count] = {}
+        self.explicit_counts: dict[int, Count] = {}
         for number, task in enumerate(self.tasks):
             if not isinstance(task, Task):
                 raise TypeError(f"Tasks must be given as a list of Task objects. Found {task!r}.")
@@ -37,7 +37,7 @@ class TaskSet:
             if task._is_sliced or task.where:
                 self.has_slices = True
             if task.count is not None:
-                self.told_counts[number] = task.count
+                self.explicit_counts[number] = task.count
         if len(self.tasks) > 1:  # a task has checked its own columns
             names = [task.name for task in self.tasks]
             names += [name for task in self.tasks if task.columns for name in task.names]
@@ -107,7 +107,8 @@ class TaskSet:
     def require_losses_within(self, model: nn.Module) -> None:
         """Only a model's own parameters are moved, averaged over ranks, trained and saved."""
         for task in self.tasks:
-            if (name := stray_parameter(task.loss, model)) is not None:
+            own = [value for value in vars(task).values() if value is not task.decode]
+            if (name := stray_parameter([*held_by(task.loss), *own], model)) is not None:
                 raise task.error(
                     f"its loss has a parameter, {name}, that is not the module's, and so would be "
                     "neither trained nor saved. Make the loss in __init__, keep it as an attribute "

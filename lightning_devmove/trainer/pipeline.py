@@ -41,11 +41,18 @@ PREFETCH_WITH_WORKERS = 0
 
 @dataclass
 class Settings:
-    """What a callback or a mixin asks of the pipeline."""
+    """What a callback or a mixin asks of the pipeline.
+
+    Attributes:
+        weighs_loss: Whether it scales the step's loss, and asks for no move or cast.
+        run: What it keeps for the length of the run.
+    """
 
     policy: Policy = field(default_factory=Policy)
     prefetch: int | None = None
     settled_paths: set[Parts] = field(default_factory=set)
+    weighs_loss: bool = False
+    run: Any = None
 
 
 class TaskRunHooks(Protocol):
@@ -64,8 +71,7 @@ class Pipeline:
     """There is one for a run, however many of our callbacks and mixins take part.
 
     Attributes:
-        members: The settings of those that take part, under "callback", "mixin" and
-            "exact_loss".
+        members: The settings of those that take part, each under a name of its own.
         patches: What is undone when the run ends.
         copies: The copies to the device so far.
         in_hand: The batch of the running step, or of the latest, as it left the host.
@@ -141,7 +147,7 @@ class Pipeline:
     @cached_property
     def only_watches(self) -> bool:
         """ExactLoss alone leaves casting and moving to Lightning, so that no step sees a change."""
-        return self.members.keys() == {"exact_loss"}
+        return all(settings.weighs_loss for settings in self.members.values())
 
     def process_dataloader(self, loader: Any) -> Any:
         return self.loaders.process(loader)

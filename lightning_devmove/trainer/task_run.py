@@ -34,6 +34,12 @@ from .window import Window
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
+GATHERING_BESIDE_EXACT_LOSS = (
+    "ExactLoss cannot weigh a training_step that calls self.gather_losses, whose loss "
+    "is exact already. Remove ExactLoss, and make any loss of your own a LossTask; or "
+    "write a training_step that returns its own mean, and gather only in validation."
+)
+
 
 class TaskRun:
     """Counts each batch's labels, weighs its losses by its whole step, and reports the scores.
@@ -149,11 +155,7 @@ class TaskRun:
     def gather(self, outputs: Any, batch: Any, log: bool) -> Gathered:
         assert self.current and self.prepared and self.prepared.counts
         if self._window is not None and self._is_beside_exact_loss:
-            raise RuntimeError(
-                "ExactLoss cannot weigh a training_step that calls self.gather_losses, whose loss "
-                "is exact already. Remove ExactLoss, and make any loss of your own a LossTask; or "
-                "write a training_step that returns its own mean, and gather only in validation."
-            )
+            raise RuntimeError(GATHERING_BESIDE_EXACT_LOSS)
         losses, window = self.current.losses(outputs, batch), self._window
         self._require_labels(losses, batch)
         if window is None:
@@ -161,7 +163,7 @@ class TaskRun:
         else:
             divisors = window.divisors(self.prepared.counts, losses.counts, self.ranks)
             scale, trained = window.scale, divisors * losses.weights
-            # A count that a task is told says nothing of whether any rank has its labels.
+            # A task's `count` says nothing of whether any rank has its labels.
             self._step_may_have_idle_task = not trained.all() or self._has_labels_beside_a_count
             self._may_have_forgotten_to_gather = False
         device = self._trainer.strategy.root_device
@@ -186,12 +188,12 @@ class TaskRun:
 
     @cached_property
     def _has_labels_beside_a_count(self) -> bool:
-        return any(self.tasks.tasks[number]._has_labels for number in self.tasks.told_counts)
+        return any(self.tasks.tasks[number]._has_labels for number in self.tasks.explicit_counts)
 
     @cached_property
     def _is_beside_exact_loss(self) -> bool:
         """Then the tasks are there only for their scores."""
-        return "exact_loss" in self._pipeline.members
+        return any(settings.weighs_loss for settings in self._pipeline.members.values())
 
     def _require_labels(self, losses: TaskLosses, batch: Any) -> None:
         """A batch may lack every label, but a loader's first batch is then reported."""

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from ..batches.lookup import ABSENT, lookup
-from ..batches.paths import Parts, nearest, show
+from ..batches.paths import Parts, is_below, nearest, show
 from ..batches.walk import paths_in, walk
-from ..tasks.count import Count, CountLike
-from ..tasks.tensors import is_present, widest_float
+from ..tasks.count import Count
+from ..tasks.tensors import widest_float
 from ..trainer.loaders import WHOLE_BATCH
 from ..trainer.origins import Origins
 from ..trainer.prepared_batch import PreparedBatch
-from . import guesses
+from . import doubts
 from .totals import Number
 
 _STALE = (
@@ -29,24 +26,11 @@ _STALE = (
 _INVALID = "a count must be one finite number from 0 up. Found another on the device."
 
 
-@dataclass(frozen=True)
-class Rule:
-    """The arguments of `ExactLoss`."""
-
-    given: CountLike | None
-    reduction: Literal["mean", "sum"]
-    shift: int
-    ignore_index: float | None
-
-    def count(self) -> Count:
-        return Count("ExactLoss", self.given, self.shift, self.ignore_index)
-
-
-class Counter:
+class StepCount:
     """Reads counts from the host's tensors, for as long as those are what the step had."""
 
-    def __init__(self, rule: Rule, module: nn.Module, origins: Origins) -> None:
-        self._rule, self._count = rule, rule.count()
+    def __init__(self, count: Count, module: nn.Module, origins: Origins) -> None:
+        self._count = count
         self._module, self._origins = module, origins
         self._has_seen_sample_size = self._has_counted_rows = self._has_looked_at_labels = False
         self._faults: dict[str, Tensor] = {}
@@ -68,8 +52,8 @@ class Counter:
                 return self._number(output["sample_size"], '"sample_size"')
             if path is not None:
                 return self._at_path(batch, path, before)
-            if callable(self._rule.given):
-                found = self._rule.given(self._as_on_host(batch))
+            if self._count.function is not None:
+                found = self._count.function(self._as_on_host(batch))
                 return self._number(found, "what the count function returns")
             return self._rows(batch)
 
@@ -83,8 +67,7 @@ class Counter:
                 raise RuntimeError(f"ExactLoss: {message}")
 
     def _is_padding(self, padding: tuple[Parts, ...]) -> bool:
-        path = self._count.path or WHOLE_BATCH
-        if any(path[: len(part)] == part for part in padding):
+        if is_below(self._count.path or WHOLE_BATCH, padding):
             return True
         self._warn(
             f"{show(padding[0])} of a combined batch repeats rows, and cannot be taken out of the "
@@ -103,13 +86,11 @@ class Counter:
             )
         if not isinstance(found, Tensor):
             return self._read(found)
-        if not found.ndim and not self._rule.shift:
+        if not found.ndim and not self._count.shift:
             return self._number(found, f"the count at {show(path)}")
         if not self._has_looked_at_labels:
-            self._has_looked_at_labels, rule = True, self._rule
-            self._warn(
-                guesses.doubt_of_labels(self._module, path, found, rule.shift, rule.ignore_index)
-            )
+            self._has_looked_at_labels = True
+            self._warn(doubts.doubt_of_labels(self._module, path, found, self._count.shift))
         original = self._origins.of(found)
         count = self._read(original)
         if original is not found:
@@ -119,16 +100,7 @@ class Counter:
         return count
 
     def _read(self, value: Any) -> Number:
-        is_plain = type(value) is Tensor and value.is_cpu and value.layout is torch.strided
-        if is_plain and value.dtype is torch.long and value.ndim > 1:
-            # Token labels. Straight after a forward pass, torch takes three times as long.
-            labels = value.numpy()[:, self._rule.shift :]
-            return float(np.count_nonzero(is_present(labels, self._rule.ignore_index)))
-        for part in reversed(self._count.path or ()):
-            value = {part: value}
-        count = self._count.read(value)
-        assert count is not None
-        return _widened(count)
+        return _widened(self._count.of_value(value))
 
     def _number(self, value: Any, role: str) -> Number:
         if isinstance(value, Tensor):
@@ -148,7 +120,7 @@ class Counter:
         assert count is not None
         if not self._has_counted_rows:
             self._has_counted_rows = True
-            self._warn(guesses.doubt_of_rows(self._module, batch))
+            self._warn(doubts.doubt_of_rows(self._module, batch))
         if self._has_seen_sample_size:
             self._warn(
                 'some steps return a "sample_size" and others only a loss, which is then taken to '

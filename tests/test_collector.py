@@ -200,17 +200,21 @@ def test_a_failed_run_leaves_neither_files_nor_old_results():
 
 def test_the_files_are_plain_parquet_with_a_format_version():
     collect(LOADERS["plain"], "out")
-    assert pd.read_parquet("out/0002-predict/2")["probs"].tolist() == pytest.approx(
-        OUTPUTS["logp"][:, 0]
-    )
+    files = json.loads(Path("out/0002-predict/manifest.json").read_text())["files"]
+    (file,) = [file for file, names in files.items() if "logp" in names]
+    lines = pd.read_parquet(f"out/0002-predict/{file}", filters=[("name", "==", "logp")])
+    assert lines["probs"].tolist() == pytest.approx(OUTPUTS["logp"][:, 0])
     manifest = Path("out/0002-predict/manifest.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
-    with pytest.raises(ValueError, match=r"version 1\. Found 99"):
+    with pytest.raises(ValueError, match=r"version 2\. Found 99"):
         PredictionCollector.load("out")
 
 
-def test_files_of_format_version_1_still_open():
-    check_labelled(PredictionCollector.load(ROOT / "tests" / "stored" / "predictions-1", "test"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_files_of_every_format_version_still_open(version):
+    results = PredictionCollector.load(ROOT / "tests" / "stored" / f"predictions-{version}", "test")
+    check_labelled(results)
+    same(torch.tensor(results.to_wide_pandas("golds")["logp"].tolist()), BATCH["logp"].float())
 
 
 def collect_own_shards(uid, folder):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import uuid
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,14 +14,15 @@ from ..trainer.multitask_mixin import MultiTaskMixin
 from ..trainer.pipeline import Pipeline
 from . import parquet
 from .collection import Collection
+from .parts import require_pyarrow
 from .results import Results
-from .row_indices import recording_copy
+from .row_watch import RowWatch
 
 if TYPE_CHECKING:
     import pandas as pd
     from lightning.pytorch import LightningModule, Trainer
 
-_NOTHING = Results({}, lambda name: [], [], "dataset")
+_NOTHING = Results({"outputs": {}, "loaders": [], "order": "dataset"}, lambda name: [])
 
 
 class PredictionCollector(Callback):
@@ -32,6 +32,7 @@ class PredictionCollector(Callback):
         output_dir: Where to stream the results as Parquet, in place of keeping them in memory.
         keep: The keys of other outputs of `forward` to collect, such as embeddings.
         order: "dataset", or "uid" for a collate function that reorders or drops rows.
+        probs: False to keep predictions without their probabilities, as for a large vocabulary.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class PredictionCollector(Callback):
         output_dir: str | os.PathLike[str] | None = None,
         keep: str | Sequence[str] = (),
         order: Literal["dataset", "uid"] = "dataset",
+        probs: bool = True,
     ) -> None:
         if order not in ("dataset", "uid"):
             raise ValueError(f"order must be 'dataset' or 'uid'. Found {order!r}.")
@@ -46,7 +48,7 @@ class PredictionCollector(Callback):
             raise ValueError(f"output_dir must be a local or mounted folder. Found {output_dir!r}.")
         self.output_dir = None if output_dir is None else Path(output_dir).expanduser().absolute()
         self.keep = [keep] if isinstance(keep, str) else list(keep)
-        self.order = order
+        self.order, self.probs = order, probs
         self._id = uuid.uuid4().hex
         self._collection: Collection | None = None
         self._results: Results | None = None
@@ -68,7 +70,16 @@ class PredictionCollector(Callback):
         return parquet.load(Path(path).expanduser(), stage)
 
     def to_pandas(self) -> pd.DataFrame:
+        """One line for each row of each task."""
         return self.results.to_pandas()
+
+    def to_wide_pandas(
+        self,
+        field: Literal["probs", "preds", "golds"] | None = None,
+        names: str | Sequence[str] | None = None,
+    ) -> pd.DataFrame:
+        """One line for each uid and one column for each task: see `Results.to_wide_pandas`."""
+        return self.results.to_wide_pandas(field, names)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not isinstance(pl_module, MultiTaskMixin):
@@ -78,7 +89,8 @@ class PredictionCollector(Callback):
         if self.order == "uid" and pl_module.uid is None:
             raise ValueError("order='uid' needs the module's `uid` to name the ids. Found None.")
         if self.output_dir is not None:
-            parquet.require_pyarrow()
+            require_pyarrow()
+            parquet.require_writable(self.output_dir)
         elif loops.spawns_processes(trainer):
             raise ValueError(
                 "Results in memory are lost with a spawned process. Give PredictionCollector an "
@@ -86,13 +98,15 @@ class PredictionCollector(Callback):
             )
         pipeline = Pipeline.find(trainer)
         assert pipeline is not None
-        pipeline.loaders.for_evaluation = partial(recording_copy, module=pl_module)
+        RowWatch.of(pipeline).keeps_outputs |= bool(self.keep)
         pipeline.patches.on_undo(self._abandon)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self._results = _NOTHING
-            self._collection = Collection(trainer, self.output_dir, self.keep, self.order)
+            self._collection = Collection(
+                trainer, self.output_dir, self.keep, self.order, self.probs
+            )
 
     def on_validation_batch_end(
         self,

@@ -15,10 +15,13 @@ from ..tasks.labels import any_below
 from ..tasks.losses import TaskLosses
 from ..tasks.task import Task
 from ..tasks.tensors import at_least_float32, is_present
+from .arrays import concatenate, exact_array
 from .table import Column, Ragged, Table
 
 
-def labelled_rows(losses: TaskLosses, number: int) -> tuple[np.ndarray, Table] | None:
+def labelled_rows(
+    losses: TaskLosses, number: int, with_probs: bool
+) -> tuple[np.ndarray, Table] | None:
     """Which of the batch's rows have a label of a task, and their columns."""
     labels = losses.counts.of(number)
     if labels is None or not labels.entry_count:
@@ -34,10 +37,10 @@ def labelled_rows(losses: TaskLosses, number: int) -> tuple[np.ndarray, Table] |
     if task.columns is None:
         # The entries alone: padding differs from batch to batch, and may be most of the output.
         output, golds = aligned.entries()
-        table = _scored(task, task._reported(output, labels.by_entry), golds)
+        table = _scored(task, task._reported(output, labels.by_entry), with_probs, golds)
     else:
         output, golds = aligned.on_active_rows()
-        table = _scored(task, task._reported(output), golds) | {"mask": mask}
+        table = _scored(task, task._reported(output), with_probs, golds) | {"mask": mask}
         if task._takes_several_outputs and table["preds"].shape != mask.shape:
             raise _several_outputs(task, output)
         if mask.ndim == 1:
@@ -53,7 +56,7 @@ def labelled_rows(losses: TaskLosses, number: int) -> tuple[np.ndarray, Table] |
     return is_active, {name: Ragged(column, grid.sum(1)) for name, column in table.items()}
 
 
-def all_rows(task: Task, output: Any, batch: Any) -> Table:
+def all_rows(task: Task, output: Any, batch: Any, with_probs: bool) -> Table:
     aligned = task.align(torch.atleast_1d(output), None) if isinstance(output, Tensor) else None
     if aligned is None:
         found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else repr(output)
@@ -63,7 +66,7 @@ def all_rows(task: Task, output: Any, batch: Any) -> Table:
         paths = paths_for(task, task.decode).items()
         extras = {key: required(task, batch, f"extra {key!r}", path) for key, path in paths}
         return _by_row(task, preds=task._decoded(aligned, extras))
-    table = _scored(task, task._reported(aligned))
+    table = _scored(task, task._reported(aligned), with_probs)
     if task.columns is not None:
         if table["preds"].ndim == 1:
             table = {name: column[:, None] for name, column in table.items()}
@@ -80,16 +83,21 @@ def extra_column(key: str, output: Any) -> Column:
     """An output that belongs to no task: a tensor, or a list with an item for each row."""
     if isinstance(output, Tensor) and output.ndim:
         return to_array(output)
-    if isinstance(output, (Sequence, np.ndarray)) and not isinstance(output, str):
-        rows = [to_array(item) if isinstance(item, Tensor) else _array(item) for item in output]
+    required = f"The output {key!r} must be a tensor or a list, with one entry for each row."
+    if not isinstance(output, (Sequence, np.ndarray)) or isinstance(output, (str, bytes)):
+        raise ValueError(f"{required} Found {output!r}.")
+    try:
+        rows = [
+            to_array(item) if isinstance(item, Tensor) else exact_array(item) for item in output
+        ]
         if all(row.ndim == 0 for row in rows):
-            return np.stack(rows)
-        filled = [row for row in rows if row.size] or rows  # an empty list would make ints floats
-        return Ragged(np.concatenate(filled), np.array([len(row) for row in rows]))
-    raise ValueError(
-        f"The output {key!r} must be a tensor or a list, with one entry for each row. "
-        f"Found {output!r}."
-    )
+            return concatenate([row[None] for row in rows])
+        return Ragged(concatenate(rows), np.array([len(row) for row in rows]))
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"{required} The entries must be all single values or all lists, and may differ in "
+            f"their first dimension only. Found {output!r:.200}."
+        ) from error
 
 
 def to_array(tensor: Tensor) -> np.ndarray:
@@ -99,14 +107,9 @@ def to_array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().to("cpu", dtype, copy=True).numpy()
 
 
-def _array(item: Any) -> np.ndarray:
-    """Strings stay objects, since NumPy would pad each to the longest and strip trailing NULs."""
-    array = np.asarray(item)
-    return np.asarray(item, dtype=object) if array.dtype.kind == "U" else array
-
-
-def _scored(task: Task, probs: Tensor, golds: Tensor | None = None) -> Table:
-    table = {"probs": to_array(probs), "preds": to_array(task.predictions(probs))}
+def _scored(task: Task, probs: Tensor, with_probs: bool, golds: Tensor | None = None) -> Table:
+    table = {"probs": to_array(probs)} if with_probs else {}
+    table["preds"] = to_array(task.predictions(probs))
     if golds is not None:
         table["golds"] = to_array(golds)
     if task.classes is not None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 
-from .table import Column, Ragged, Table, in_order, join, take_rows
+from .arrays import exact_array
+from .frames import long_frame, wide_frame
+from .repeats import in_order
+from .table import Column, Ragged, Table, join, take_rows
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +33,7 @@ class Predictions:
     Attributes:
         uids: Each row's id.
         loaders: The name of each row's loader.
-        probs: Probabilities, or values for regression.
+        probs: Probabilities, or values for regression. None for a RowTask, or with `probs=False`.
         preds: Predicted labels.
         golds: True labels; None in predict.
         positions: For several labels a row, the places within the row that are labelled, and so
@@ -53,7 +56,7 @@ class Predictions:
         """One line for each row. Cells with several numbers hold arrays."""
         import pandas as pd
 
-        columns = {"loader": self.loaders, "uid": self.uids}
+        columns = {"loader": self.loaders, "uid": exact_array(self.uids)}
         for name, heading in _HEADINGS.items():
             if (values := getattr(self, name)) is not None:
                 columns[heading] = _cells(values)
@@ -61,31 +64,27 @@ class Predictions:
 
 
 class Results(Mapping[str, Predictions]):
-    """`Predictions` by task, by column (`"tox/NR-AR"`) and by kept output, read on demand."""
+    """`Predictions` by task, by column (`"tox/NR-AR"`) and by kept output, read on demand.
 
-    def __init__(
-        self,
-        columns: Mapping[str, Sequence[str] | None],
-        read: Callable[[str], list[Table]],
-        loader_names: Sequence[str],
-        order: str,
-    ) -> None:
-        self._columns, self._read, self._order = columns, read, order
-        self._loader_names = np.array(loader_names, dtype=object)
+    Args:
+        manifest: What was collected, as docs/predictions.md describes it.
+        read: Gives the tables of one of its outputs.
+    """
+
+    def __init__(self, manifest: Mapping[str, Any], read: Callable[[str], list[Table]]) -> None:
+        self._outputs, self._order, self._read = manifest["outputs"], manifest["order"], read
+        self._loader_names = np.array(manifest["loaders"], dtype=object)
+        self._streams = manifest.get("streams", ())
         self._tables: dict[str, Table] = {}
         self._names: dict[str, tuple[str, int | None]] = {}
-        for task, names in columns.items():
+        for task, output in self._outputs.items():
             self._names[task] = task, None
-            self._names |= {f"{task}/{name}": (task, n) for n, name in enumerate(names or ())}
+            for number, column in enumerate(output["columns"] or ()):
+                self._names[f"{task}/{column}"] = task, number
 
     def __getitem__(self, name: str) -> Predictions:
-        task, column = self._names[name]
-        if task not in self._tables:
-            self._tables[task] = in_order(join(task, self._read(task)), self._order)
-        table = self._tables[task] if column is None else _one_column(self._tables[task], column)
-        fields = {name: _for_users(table[name]) for name in _HEADINGS if name in table}
-        if "positions" in table and _has_one_place(table["positions"]):
-            fields = {n: _for_users(table[n].values) for n in fields if n != "positions"}
+        table = self._table(name)
+        fields = {field: _for_users(table[field]) for field in _HEADINGS if field in table}
         return Predictions(
             table["uid"].tolist(), self._loader_names[table["loader"]].tolist(), **fields
         )
@@ -100,21 +99,58 @@ class Results(Mapping[str, Predictions]):
         return len(self._names)
 
     def __repr__(self) -> str:
-        return f"Results({list(self._columns)})"
+        return f"Results({list(self._outputs)})"
 
     def to_pandas(self) -> pd.DataFrame:
         """One line for each row of each task, with each column as a task."""
-        import pandas as pd
+        return long_frame({name: self[name].to_pandas() for name in self._singles(self._outputs)})
 
-        names = [
-            n
-            for n, (task, column) in self._names.items()
-            if column is not None or not self._columns[task]
-        ]
-        tables = {name: self[name].to_pandas() for name in names}
-        if not tables:
-            return pd.DataFrame(columns=["task", "loader", "uid"])
-        return pd.concat(tables, names=["task"]).reset_index("task").reset_index(drop=True)
+    def to_wide_pandas(
+        self,
+        field: Literal["probs", "preds", "golds"] | None = None,
+        names: str | Sequence[str] | None = None,
+    ) -> pd.DataFrame:
+        """One line for each uid, and one column for each task, task's column and kept output.
+
+        Args:
+            field: What a task's cells hold. By default its `preds`, but a binary task's `probs`.
+            names: The tasks, columns and kept outputs to show. By default, all.
+        """
+        if field not in (None, "probs", "preds", "golds"):
+            raise ValueError(f"field must be 'probs', 'preds', 'golds' or None. Found {field!r}.")
+        names = [names] if isinstance(names, str) else names
+        if unknown := [name for name in names or () if name not in self]:
+            raise ValueError(f"names must be among {list(self._outputs)}. Found {unknown[0]!r}.")
+        chosen = self._singles(self._outputs if names is None else names)
+        by_path = {self._outputs[self._names[name][0]].get("uid"): name for name in chosen}
+        if len(by_path) > 1:
+            raise ValueError(
+                f"A wide table needs tasks whose rows are the same things. Found "
+                f"{list(by_path.values())}, which have different uids: choose some with names=."
+            )
+        tables = ((name, self._table(name)) for name in chosen)
+        return wide_frame(tables, field, self._loader_names.tolist(), self._order == "uid")
+
+    def _singles(self, names: Iterable[str]) -> list[str]:
+        """`names`, with its columns in place of each task that has some."""
+        singles = []
+        for name in names:
+            columns = self._outputs[name]["columns"] if name in self._outputs else None
+            singles += [f"{name}/{column}" for column in columns] if columns else [name]
+        return singles
+
+    def _table(self, name: str) -> Table:
+        task, column = self._names[name]
+        if task not in self._tables:
+            joined = join(task, self._read(task))
+            self._tables[task] = in_order(task, joined, self._order, self._streams)
+        table = self._tables[task] if column is None else _one_column(self._tables[task], column)
+        if "positions" in table and _has_one_place(table["positions"]):
+            kept = {key: rows for key, rows in table.items() if key != "positions"}
+            return {
+                k: rows.values if isinstance(rows, Ragged) else rows for k, rows in kept.items()
+            }
+        return table
 
 
 def _one_column(table: Table, column: int) -> Table:
@@ -157,4 +193,5 @@ def _for_users(column: Column) -> Any:
 def _cells(values: Any) -> Any:
     if isinstance(values, torch.Tensor):
         return values.numpy() if values.ndim == 1 else list(values.numpy())
-    return [row.numpy() if isinstance(row, torch.Tensor) else row for row in values]
+    cells = (row.numpy() if isinstance(row, torch.Tensor) else row for row in values)
+    return np.fromiter(cells, object, len(values))  # or integers beside a None would be floats

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from .. import _private
 from ..data.source import samplers_of, splits_by_rank
 from ..trainer.adapter import loops
+from .collate_check import checked
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
@@ -55,21 +56,29 @@ class _Recorder:
             yield indices
 
 
-def recording_copy(loader: Any, module: LightningModule) -> Any:
+def watched_copy(loader: Any, module: LightningModule, checks_order: bool) -> Any:
     """A copy, so that the user's own loader may be used elsewhere at the same time."""
-    if not _has_indices(loader):
+    if not isinstance(loader, DataLoader):
         return loader
+    changes = _recording(loader, module) if _has_indices(loader) else {}
+    collate_fn = checked(loader) if checks_order else loader.collate_fn
+    if collate_fn is not loader.collate_fn:
+        changes["collate_fn"] = collate_fn
+    return _private.unstarted_copy(loader, **changes) if changes else loader
+
+
+def _recording(loader: DataLoader[Any], module: LightningModule) -> dict[str, Any]:
     sampler = getattr(loader, name := _sampler_name(loader))
     if isinstance(sampler, _Recorder):
         sampler = sampler.recorded
     if hasattr(sampler, "seen_batch_indices"):
-        return loader  # in predict, Lightning keeps a record of its own
+        return {}  # in predict, Lightning keeps a record of its own
     # The user's code runs in hooks, and the loop outside them, bar one that began the whole run.
     outside = None, loops.running_hook(module)
     recorder = _Recorder(
         sampler, loader.persistent_workers, lambda: loops.running_hook(module) in outside
     )
-    return _private.unstarted_copy(loader, **{name: recorder})
+    return {name: recorder}
 
 
 def shares_rows_with_other_ranks(loader: Any) -> bool:
@@ -78,13 +87,16 @@ def shares_rows_with_other_ranks(loader: Any) -> bool:
 
 
 def drawn_indices(loader: Any, batch_index: int) -> np.ndarray | None:
-    """The indices of a batch, or None if its loader has none. Earlier batches' are forgotten."""
+    """The indices of a batch's rows, or the one index of a ready batch, or else None.
+
+    Earlier batches' are forgotten.
+    """
     if not _has_indices(loader):
         return None
     sampler = getattr(loader, _sampler_name(loader))
-    if not isinstance(sampler, _Recorder):
+    if hasattr(sampler, "seen_batch_indices"):
         drawn = sampler.seen_batch_indices[batch_index]
-    elif batch_index in sampler.drawn:
+    elif isinstance(sampler, _Recorder) and batch_index in sampler.drawn:
         drawn = sampler.drawn[batch_index]
         sampler.drawn.pop(batch_index - 1, None)
     else:
@@ -92,15 +104,20 @@ def drawn_indices(loader: Any, batch_index: int) -> np.ndarray | None:
             "PredictionCollector has lost track of a loader's rows. A loader with persistent "
             "workers has one iterator, so it must not be iterated while its loop runs."
         )
-    if not isinstance(drawn, (list, range, np.ndarray)) and not getattr(drawn, "ndim", 0):
-        return None  # the data set's items are whole batches
-    indices = np.asarray(drawn) if all(np.ndim(i) == 0 for i in drawn[:1]) else None
-    return indices if indices is not None and indices.dtype.kind in "iu" else None
+    is_rows = isinstance(drawn, (list, range)) or bool(getattr(drawn, "ndim", 0))
+    is_rows = is_rows or (isinstance(drawn, tuple) and loader.batch_sampler is not None)
+    if any(
+        isinstance(index, (list, tuple)) or np.ndim(index)
+        for index in (drawn[:1] if is_rows else [drawn])
+    ):
+        return None
+    indices = np.asarray(drawn)
+    return indices.astype(np.int64) if indices.dtype.kind in "iu" else None
 
 
 def _has_indices(loader: Any) -> bool:
     is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-    return is_indexed and getattr(loader, "in_order", True)
+    return is_indexed and (getattr(loader, "in_order", True) or loader.num_workers < 2)
 
 
 def _sampler_name(loader: DataLoader[Any]) -> str:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
-from . import parquet
-from .table import Table, join
+from . import parts
+from .table import Table, bytes_of, join
 
 MOST_PENDING_BYTES = 32 << 20
-_BYTES_PER_TABLE = 2048
-_BYTES_PER_UID = 64
+_BYTES_PER_TABLE = 1024  # its dict, and its arrays apart from their values
 
 
 class MemoryStore:
@@ -20,31 +18,47 @@ class MemoryStore:
     def add(self, name: str, table: Table) -> None:
         self.tables.setdefault(name, []).append(table)
 
-    def close(self) -> dict[str, list[Any]]:
-        """By name, what rank 0 needs of this rank."""
-        return {name: [join(name, tables)] for name, tables in self.tables.items()}
+    def join(self) -> dict[str, Table]:
+        """Make one table of each name's."""
+        for name, tables in self.tables.items():
+            if len(tables) > 1:
+                tables[:] = [join(name, tables)]
+        return {name: tables[0] for name, tables in self.tables.items()}
 
 
 class DiskStore(MemoryStore):
-    """Writes a file for each name whenever enough has gathered. `numbers` name their folders."""
+    """Writes whenever enough has gathered: one file for all names that have the same layout.
 
-    def __init__(self, folder: Path, rank: int, numbers: dict[str, int]) -> None:
+    Attributes:
+        files: By file, the name of each of its row groups.
+    """
+
+    def __init__(self, folder: Path, rank: int) -> None:
         super().__init__()
-        self.folder, self._rank, self._numbers = folder, rank, numbers
-        self._files: dict[str, list[Any]] = {}
-        self._pending_bytes = 0
+        self.folder, self._rank = folder, rank
+        self.files: dict[str, list[str]] = {}
+        self._value_bytes = self._table_count = 0
 
     def add(self, name: str, table: Table) -> None:
         super().add(name, table)
-        self._pending_bytes += _BYTES_PER_TABLE + _BYTES_PER_UID * len(table["uid"])
-        self._pending_bytes += sum(column.nbytes for column in table.values())
-        if self._pending_bytes > MOST_PENDING_BYTES:
-            self.close()
+        self._value_bytes += bytes_of(table)
+        self._table_count += 1
+        if self._value_bytes + self._table_count * _BYTES_PER_TABLE <= MOST_PENDING_BYTES:
+            return
+        # Small batches of many tasks are mostly overhead, which joining gets rid of.
+        self._table_count = len(self.join())
+        if self._value_bytes + self._table_count * _BYTES_PER_TABLE > MOST_PENDING_BYTES * 0.75:
+            self.write()
 
-    def close(self) -> dict[str, list[Any]]:
-        for name, tables in self.tables.items():
-            files = self._files.setdefault(name, [])
-            files.append(f"{self._numbers[name]}/rank{self._rank}-part{len(files):05d}.parquet")
-            parquet.write_part(self.folder, files[-1], name, tables)
-        self.tables, self._pending_bytes = {}, 0
-        return self._files
+    def write(self) -> None:
+        for tables in parts.by_layout(self.join()):
+            file = f"rank{self._rank}-part{len(self.files):05d}.parquet"
+            try:
+                parts.write_part(self.folder / file, tables)
+            except OSError as error:
+                raise OSError(
+                    f"Predictions could not be written to {file}: {error}. The files before it "
+                    f"are kept in {self.folder}."
+                ) from error
+            self.files[file] = list(tables)
+        self.tables, self._value_bytes, self._table_count = {}, 0, 0

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from .arrays import bytes_in, concatenate
+
 
 @dataclass
 class Ragged:
@@ -37,10 +39,6 @@ class Ragged:
         shifts = (self.lengths.cumsum() - self.lengths)[rows] - (lengths.cumsum() - lengths)
         return Ragged(self.values[np.arange(lengths.sum()) + np.repeat(shifts, lengths)], lengths)
 
-    @property
-    def nbytes(self) -> int:
-        return self.values.nbytes + self.lengths.nbytes
-
     def where(self, keep: np.ndarray) -> Ragged:
         """Only the values marked in `keep`. Rows may become empty."""
         rows = np.repeat(np.arange(len(self)), self.lengths)
@@ -48,7 +46,7 @@ class Ragged:
 
 
 Column = np.ndarray | Ragged
-# Columns of one length. Each has "loader", "uid" and "row": the data set's index, or -1.
+# Columns of one length. Each has "loader", "uid" and "row": its place in the order, or -1.
 Table = dict[str, Any]
 
 
@@ -62,39 +60,25 @@ def join(name: str, tables: Sequence[Table]) -> Table:
     return {key: _join_columns(name, [table[key] for table in tables]) for key in tables[0]}
 
 
-def in_order(table: Table, order: str) -> Table:
-    """Sorted by loader, then by row or uid, and without the rows that a sampler repeated.
-
-    A repeat has the same uid too. Ranks that each load a shard number different rows alike.
-    """
-    loaders, indices = table["loader"], table["row"]
-    rows = np.lexsort((indices, loaders))
-    is_new = _is_new(rows, loaders, indices) | (indices[rows] < 0)
-    if not is_new.all():
-        uids = np.unique(table["uid"], return_inverse=True)[1]
-        rows = np.lexsort((np.where(indices < 0, 0, uids), indices, loaders))
-        rows = rows[_is_new(rows, loaders, indices, uids) | (indices[rows] < 0)]
-    if order == "uid" or indices.min() < 0:
-        rows = rows[np.argsort(table["uid"][rows], kind="stable")]
-        rows = rows[np.argsort(loaders[rows], kind="stable")]
-    return take_rows(table, rows)
-
-
-def _is_new(rows: np.ndarray, *keys: np.ndarray) -> np.ndarray:
-    """Whether each of `rows` differs from the one before in some key."""
-    differs = np.any([np.diff(key[rows]) != 0 for key in keys], axis=0)
-    return np.concatenate([[True], differs])
+def bytes_of(table: Table) -> int:
+    return sum(
+        bytes_in(column.values) + column.lengths.nbytes
+        if isinstance(column, Ragged)
+        else bytes_in(column)
+        for column in table.values()
+    )
 
 
 def _join_columns(name: str, columns: list[Any]) -> Column:
-    if all(isinstance(c, np.ndarray) and c.shape[1:] == columns[0].shape[1:] for c in columns):
-        return np.concatenate(columns)
+    shape = columns[0].shape[1:] if isinstance(columns[0], np.ndarray) else None
+    if all(isinstance(column, np.ndarray) and column.shape[1:] == shape for column in columns):
+        return concatenate(columns)
     ragged = [Ragged.of(column) for column in columns]
-    shapes = {column.values.shape[1:] for column in ragged}
+    shapes = {column.values.shape[1:] for column in ragged if len(column.values)}
     if len(shapes) > 1:
         raise ValueError(
             f"The rows of {name!r} may differ in their first dimension only. "
             f"Found shapes that end in {sorted(shapes)[:2]}."
         )
-    values = np.concatenate([column.values for column in ragged])
+    values = concatenate([column.values for column in ragged])
     return Ragged(values, np.concatenate([column.lengths for column in ragged]))

@@ -14,11 +14,11 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate, default_convert
 
-from ..batches.walk import apply_to_sample, children_of
+from ..batches.walk import apply_to_sample
 from ..data.collator import TaskCollator
 from ..data.packed_collate import PackedCollate
 from ..data.randomness import seeded
-from .row_moves import fields_of, is_reordered, needs_uid
+from .row_moves import fields_of, is_dense, is_reordered, needs_uid, numbers_of
 
 FIRST_BATCHES = 4
 BATCHES_BETWEEN_TRIALS = 64
@@ -145,20 +145,24 @@ def _by_key(row: Any) -> Mapping[Any, Any]:
         return row
     if isinstance(row, tuple):
         return dict(enumerate(row))
-    return {None: row} if isinstance(row, list) else dict(children_of(row)) or {None: row}
+    return getattr(row, "__dict__", None) or {None: row}
 
 
 def _size(field: Any) -> Any:
     if isinstance(field, (Tensor, np.ndarray)):
         return field.shape
-    if isinstance(field, Mapping):
-        return [_size(value) for value in field.values()]
-    return len(field) if isinstance(field, (str, bytes, list, tuple)) else None
+    if isinstance(field, (str, bytes, list, tuple)):
+        return len(field)
+    return [_size(value) for value in field.values()] if isinstance(field, Mapping) else None
 
 
 def _value(field: Any) -> Any:
-    if isinstance(field, (str, int)):
-        return field
-    if isinstance(field, list) and field and isinstance(field[0], int):
-        return repr(field)
-    return [array.tobytes() for array in fields_of(field).values()]
+    if isinstance(field, Tensor):
+        return numbers_of(field).tobytes() if is_dense(field) else None
+    if isinstance(field, (np.ndarray, np.generic)):
+        return field.tobytes()
+    if isinstance(field, list):
+        return field if _PLAIN.issuperset(map(type, field)) else None
+    if isinstance(field, Mapping):
+        return [_value(value) for value in field.values()]
+    return field if type(field) in _PLAIN else None

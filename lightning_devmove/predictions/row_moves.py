@@ -31,7 +31,7 @@ def fields_of(node: Any, path: Parts = ()) -> Fields:
     if isinstance(node, PackedSequence):  # sorted within, but it remembers the rows' order
         node = pad_packed_sequence(node, batch_first=True)[0]
     if isinstance(node, Tensor):
-        return {path: _numbers(node)} if _is_dense(node) else {}
+        return {path: numbers_of(node)} if is_dense(node) else {}
     if isinstance(node, np.ndarray):
         return fields_of(node.tolist(), path) if node.dtype.hasobject else {path: node}
     if isinstance(node, (Number, str, bytes)):
@@ -83,7 +83,7 @@ class RowSample(NamedTuple):
 
     @classmethod
     def of(cls, batch: Any) -> RowSample | None:
-        tensors = [t for t, _ in tensors_in(batch) if _is_dense(t) and t.ndim and t.numel()]
+        tensors = [t for t, _ in tensors_in(batch) if is_dense(t) and t.ndim and t.numel()]
         if not tensors:
             return None
         largest = max(tensors, key=Tensor.numel).detach()
@@ -95,7 +95,7 @@ class RowSample(NamedTuple):
         later = RowSample.of(batch)
         if later is None or later.shape != self.shape:
             return False
-        before, after = _numbers(self.values.to(later.values.dtype)), _numbers(later.values)
+        before, after = numbers_of(self.values.to(later.values.dtype)), numbers_of(later.values)
         return not _same(before, after) and _has_same_rows(before, after, 0)
 
 
@@ -110,11 +110,11 @@ def _is_plain(item: Any) -> bool:
     return isinstance(item[0] if type(item) is list and item else item, (Number, str, bytes))
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
-def _numbers(tensor: Tensor) -> np.ndarray:
+def numbers_of(tensor: Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
 
 

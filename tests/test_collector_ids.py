@@ -12,8 +12,6 @@ from hypothesis import strategies as st
 from lightning.pytorch.callbacks import BatchSizeFinder
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
-from torch_geometric.data import Batch, Data
-from torch_geometric.loader import DataLoader as GraphLoader
 
 from lightning_devmove import PackedCollate, PredictionCollector, RegressionTask, TaskCollator
 
@@ -61,6 +59,11 @@ def noisy(rows):
     return {"x": x + torch.rand(x.shape) / 9 + random.random() / 9 + np.random.rand() / 9}
 
 
+def with_random_flags(rows):
+    """How many numbers are drawn before the flags depends on the padding."""
+    return noisy(rows) | {"flags": torch.rand(len(rows)) < 0.5}
+
+
 def with_extras(rows):
     """Fields that do not follow the rows, beside one that does."""
     batch, count = pad(rows), len(rows)
@@ -77,12 +80,19 @@ def packed(rows):
     return {"x": pack_sequence([row["x"] for row in rows], enforce_sorted=False)}
 
 
+class Plain:
+    def __init__(self, x):
+        self.x = x
+
+
 KEEPING = {
+    "plain object": (lambda rows: Plain(pad(rows)["x"]), lambda _, b: b.x.amax(1) - 1),
     "pad": (pad, largest),
     "lambda": (lambda rows: pad(rows), largest),
     "packed collate": (PackedCollate(pad), largest),
     "task collator": (TaskCollator([TASK]), largest),
     "noisy": (noisy, largest),
+    "flags": (with_random_flags, largest),
     "extras": (with_extras, largest),
     "pops": (lambda rows: pad([{"x": row.pop("x")} for row in rows]), largest),
     "edits": (lambda rows: pad([{"x": row["x"].mul_(2) / 2} for row in rows]), largest),
@@ -95,6 +105,7 @@ REORDERING = {
     "reverses": lambda rows: pad(rows[::-1]),
     "shuffles": lambda rows: pad(random.sample(rows, len(rows))),
     "in place": lambda rows: rows.sort(key=lambda row: len(row["x"])) or pad(rows),
+    "plain object": lambda rows: Plain(sort_and_pad(rows)["x"]),
     "way back": with_the_way_back,
     "time first": lambda rows: {"x": sort_and_pad(rows)["x"].T},
     "noisy": lambda rows: noisy(sorted(rows, key=lambda row: len(row["x"]))),
@@ -143,7 +154,7 @@ def test_a_sort_is_found_though_the_first_batches_do_not_show_it(start, padded):
 @given(
     st.lists(st.integers(1, 3), min_size=1, max_size=40),
     st.integers(1, 5),
-    st.sampled_from([pad, noisy, with_extras, sort_and_pad, with_the_way_back]),
+    st.sampled_from([pad, with_random_flags, with_extras, sort_and_pad, with_the_way_back]),
 )
 def test_ids_are_right_or_asked_for(lengths, size, collate):
     try:
@@ -176,6 +187,8 @@ def test_the_check_disturbs_no_generator_and_calls_few_times():
 
 def test_a_tokenizer_and_graphs_need_no_uid():
     from tokenizers import Tokenizer, models
+    from torch_geometric.data import Batch, Data
+    from torch_geometric.loader import DataLoader as GraphLoader
     from transformers import DataCollatorWithPadding, PreTrainedTokenizerFast
 
     words = Tokenizer(models.WordLevel({"pad": 0}, "pad"))
@@ -198,8 +211,15 @@ def test_a_tokenizer_and_graphs_need_no_uid():
 
     for data in (GraphLoader(graphs, 4), loader(graphs, 4, collate_fn=Batch.from_data_list)):
         check_rows(run(data, first_nodes), len(graphs))
-    with pytest.raises(ValueError, match=ASKS):
-        run(loader(graphs, 4, collate_fn=by_size), first_nodes)
+    tied = [Data(x=row["x"][:, None]) for row in sequences([2, 2, 1, 2])]
+    for some in (graphs, tied):
+        with pytest.raises(ValueError, match=ASKS):
+            run(loader(some, 4, collate_fn=by_size), first_nodes)
+
+
+def test_a_list_of_rows_that_are_as_wide_as_the_batch_is_long():
+    data = loader(list(torch.eye(4)), 4, collate_fn=lambda rows: {"x": rows})
+    check_rows(run(data, lambda _, batch: torch.stack(batch["x"]).argmax(1).float()), 4)
 
 
 def numbered(count=23):

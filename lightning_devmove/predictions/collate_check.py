@@ -18,7 +18,7 @@ from ..batches.walk import apply_to_sample
 from ..data.collator import TaskCollator
 from ..data.packed_collate import PackedCollate
 from ..data.randomness import seeded
-from .row_moves import fields_of, is_dense, is_reordered, needs_uid, numbers_of
+from .row_moves import Fields, fields_of, is_dense, is_reordered, needs_uid, numbers_of
 
 FIRST_BATCHES = 4
 BATCHES_BETWEEN_TRIALS = 64
@@ -82,11 +82,10 @@ class OrderCheck:
         if len(rows) == 2:  # reversing two rows looks the same as rotating them
             rows = [*rows, rows[0]]
 
-        def collate(some: list[Any]) -> Any:
+        def collate(some: list[Any], seed: int) -> Fields:
             return fields_of(_call_aside(self.collate_fn, _copy(some), seed))
 
-        given, rotated = collate(rows), collate(rows[1:] + rows[:1])
-        return is_reordered(given, rotated, lambda: collate(rows[:1] * len(rows)), len(rows))
+        return is_reordered(collate, rows, seed)
 
 
 def checked(loader: DataLoader[Any]) -> Any:

@@ -93,9 +93,9 @@ def _shown(name: str, table: Table, field: str | None) -> Column:
         return table["values"]
     if field is None:
         # A probability says more than the label that is made of it, if it is one number too.
-        probs, preds = _values(table.get("probs", table["preds"])), _values(table["preds"])
-        is_one_each = probs.shape == preds.shape and preds.dtype.kind != "f"
-        field = "probs" if is_one_each and "probs" in table else "preds"
+        preds = _values(table["preds"])
+        is_one_each = "probs" in table and _values(table["probs"]).shape == preds.shape
+        field = "probs" if is_one_each and preds.dtype.kind != "f" else "preds"
     if field not in table:
         raise ValueError(
             f"{name!r} has no {field}. Predict keeps no golds, and a RowTask or probs=False no "

@@ -16,6 +16,7 @@ from ..batches.walk import children_of, tensors_in
 
 Fields = dict[Parts, np.ndarray]
 _SAMPLED_VALUES = 256
+_OTHER_SEEDS = 24
 
 
 def needs_uid(cause: str) -> ValueError:
@@ -40,39 +41,37 @@ def fields_of(node: Any, path: Parts = ()) -> Fields:
     is_list = type(node) in (list, tuple)
     if is_list:  # it may have an item for each row
         fields[path] = np.array([_hash(item) for item in node], dtype=np.int64)
-    for key, child in children_of(node):
+    # The batch itself may be a plain object, which the walk does not enter.
+    attributes = {} if path else getattr(node, "__dict__", {})
+    for key, child in children_of(node) or attributes.items():
         if not is_list or not _is_plain(child):
             fields |= fields_of(child, (*path, key))
     return fields
 
 
-def is_reordered(given: Fields, rotated: Fields, alike: Callable[[], Fields], rows: int) -> bool:
-    """Whether a collate function reorders rows, from three of its batches.
+def is_reordered(collate: Callable[[list[Any], int], Fields], rows: list[Any], seed: int) -> bool:
+    """Whether `collate(rows, seed)` reorders rows: if not, rotating them rotates its fields.
 
     Each field has a say by its size, since a sorted batch may hold a small field in the first
     order, such as the way back, and an unsorted one a small sorted field, such as the lengths.
-
-    Args:
-        given: The batch of some rows.
-        rotated: That of the same rows, with the first moved to the end.
-        alike: Makes that of the first row repeated. It shows what does not depend on the rows.
-        rows: How many there are.
     """
-    kept, moved = 0, []
-    for path in given.keys() & rotated.keys():
-        one, other = given[path], rotated[path]
-        axes = [n for n, size in enumerate(one.shape) if size == rows and one.shape == other.shape]
-        if any(_same(np.roll(one, -1, axis), other) for axis in axes):
-            kept += 0 if _same(one, other) else one.size
-        elif any(_has_same_rows(one, other, axis) for axis in axes):
-            moved.append(path)
-    if not moved and not kept and all(_same(given[p], rotated.get(p)) for p in given):
-        moved = list(given)  # rows laid end to end, in an order that is not the one given
-    if not moved or sum(given[path].size for path in moved) < kept:
+    turned, other_seeds = rows[1:] + rows[:1], range(seed + 1, seed + 1 + _OTHER_SEEDS)
+    given, rotated = collate(rows, seed), collate(turned, seed)
+    followed, moved = _compare(given, rotated, len(rows))
+    is_unchanged = _all_same(given, rotated)
+    if not moved and not is_unchanged:
         return False
-    constants = alike()
-    size = sum(given[path].size for path in moved if not _same(given[path], constants.get(path)))
-    return size > 0 and size >= kept
+    alike = collate(rows[:1] * len(rows), seed)  # shows what does not depend on the rows
+    if is_unchanged and not _all_same(given, alike):
+        return all(_all_same(collate(rows, s), collate(turned, s)) for s in other_seeds)
+    moved = {path for path in moved if not _same(given[path], alike.get(path))}
+    least = max(1, sum(given[path].size for path in followed))
+    for other_seed in other_seeds:  # a random field may have looked reordered by chance
+        if sum(given[path].size for path in moved) < least:
+            return False
+        again = collate(rows, other_seed)
+        moved = {p for p in moved if p in again and _is_rearranged(given[p], again[p], len(rows))}
+    return sum(given[path].size for path in moved) >= least
 
 
 class RowSample(NamedTuple):
@@ -99,6 +98,26 @@ class RowSample(NamedTuple):
         return not _same(before, after) and _has_same_rows(before, after, 0)
 
 
+def _compare(given: Fields, rotated: Fields, rows: int) -> tuple[set[Parts], set[Parts]]:
+    """The fields that followed a rotation of the rows, and those that took another order."""
+    followed, moved, unchanged = set(), set(), set()
+    for path in given.keys() & rotated.keys():
+        one, other = given[path], rotated[path]
+        axes = _axes(one, rows)
+        if _same(one, other):
+            unchanged.add(path)
+        if any(_same(np.roll(one, -1, axis), other) for axis in axes):
+            followed.add(path)
+        elif axes and _is_rearranged(one, other, rows):
+            moved.add(path)
+    followed -= unchanged  # all rows are alike in these
+    if not followed:
+        # Rows may be laid end to end. Then a sort leaves their offsets as they were.
+        moved |= {p for p in unchanged if given[p].dtype.kind == "i" and given[p].size > rows}
+    # What lies within a list that follows the rows belongs to one row.
+    return followed, {p for p in moved if not any(p[:n] in followed for n in range(len(p)))}
+
+
 def _hash(item: Any) -> int:
     if _is_plain(item):
         return hash(repr(item))
@@ -121,6 +140,21 @@ def numbers_of(tensor: Tensor) -> np.ndarray:
 def _same(one: np.ndarray, other: np.ndarray | None) -> bool:
     """By their bytes, so that NaN equals NaN."""
     return other is not None and one.shape == other.shape and one.tobytes() == other.tobytes()
+
+
+def _all_same(one: Fields, other: Fields) -> bool:
+    return all(_same(array, other.get(path)) for path, array in one.items())
+
+
+def _axes(array: np.ndarray, rows: int) -> list[int]:
+    """Those along which the rows may lie, since some batches have time first."""
+    return [axis for axis, size in enumerate(array.shape) if size == rows]
+
+
+def _is_rearranged(one: np.ndarray, other: np.ndarray, rows: int) -> bool:
+    if one.shape != other.shape:
+        return False
+    return _same(one, other) or any(_has_same_rows(one, other, axis) for axis in _axes(one, rows))
 
 
 def _has_same_rows(one: np.ndarray, other: np.ndarray, axis: int) -> bool:

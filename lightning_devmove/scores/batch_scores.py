@@ -119,7 +119,7 @@ def _for_metrics(losses: TaskLosses, labels: Labels) -> tuple[Any, Any, dict[str
     else:
         values, golds = aligned.entries()
         if not task._has_logits:
-            values = task._reported(values, labels.by_entry).detach()
+            values = task._reported(values, labels.pick_weights).detach()
     keywords = extras_for(labels, losses.batch, task._metric_keywords)
     weights = labels.weight_by_position()
     if weights is not None and "sample_weight" in task._metric_keywords:

@@ -28,8 +28,13 @@ def extras_for(labels: Labels, batch: Any, keywords: Collection[str]) -> dict[st
     }
 
 
-def paths_for(task: Task, decode: Any) -> dict[str, Parts]:
-    return {key: path for key, path in task.extras.items() if key in task._decode_keywords}
+def whole_extras(task: Task, batch: Any, keywords: Collection[str]) -> dict[str, Any]:
+    """The same for all rows, as in predict."""
+    return {
+        keyword: required(task, batch, f"extra {keyword!r}", path)
+        for keyword, path in task.extras.items()
+        if keyword in keywords
+    }
 
 
 def required(task: Task, batch: Any, role: str, path: Parts) -> Any:

@@ -136,7 +136,7 @@ class Labels:
         """The entries of a tensor whose leading dimensions are the positions."""
         return take(tensor, self.counted_mask.ndim, self.index)
 
-    def by_entry(self, weights: Tensor) -> Tensor:
+    def pick_weights(self, weights: Tensor) -> Tensor:
         """A loss's own weights, which broadcast against the positions, at each entry."""
         return self.pick(self.spread(weights))
 

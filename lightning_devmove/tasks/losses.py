@@ -226,7 +226,7 @@ def _picked_losses(aligned: AlignedOutput, batch: Any, only_columns: np.ndarray 
         is_kept = to_device(only_columns[labels.columns()], output.device)
         output = output.where(along_rows(is_kept, output.ndim), output.detach())
     extras = extras_for(labels, batch, task._loss_keywords) if task.extras else {}
-    losses = task._losses(output, label, labels.by_entry, partial(call_loss, labels, extras))
+    losses = task._losses(output, label, labels.pick_weights, partial(call_loss, labels, extras))
     if only_columns is not None:
         losses = losses.where(is_kept, 0)
     if (weights := labels.weight_by_position()) is not None:

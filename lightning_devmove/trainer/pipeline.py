@@ -76,6 +76,7 @@ class Pipeline:
         copies: The copies to the device so far.
         in_hand: The batch of the running step, or of the latest, as it left the host.
         origins: If a member has set it, it learns which host tensor each of the step's came from.
+        on_loaded: If set, it is shown each of a loop's batches before any hook is.
     """
 
     def __init__(self, trainer: Trainer, patched: PatchedTrainer) -> None:
@@ -88,6 +89,7 @@ class Pipeline:
         self.copies = 0
         self.in_hand: PreparedBatch | None = None
         self.origins: Origins | None = None
+        self.on_loaded: Callable[[Any], None] | None = None
         self._patched = patched
         owners = [
             owner for owner in (self.module, loops.datamodule_of(trainer)) if owner is not None
@@ -161,6 +163,8 @@ class Pipeline:
         self._batch_is_from_loop = is_the_loops_call or self._index_ahead is not None
         if self.origins is not None and is_the_loops_call:
             self.origins.clear()
+        if self.on_loaded is not None and is_the_loops_call:
+            self.on_loaded(batch)
         if self.only_watches:
             convert = self._patched.stock_convert_input
             is_followed = is_the_loops_call and self._patched.plugin_casts

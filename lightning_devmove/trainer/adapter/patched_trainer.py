@@ -143,6 +143,23 @@ def never_skip_evaluation(trainer: Trainer, patches: Patches) -> None:
     patch(_evaluation_loop(trainer), "max_batches" if trainer.predicting else "_max_batches")
 
 
+def set_up_validation_as_such(trainer: Trainer, patches: Patches) -> None:
+    """BatchSizeFinder sets up validation's loaders while the Trainer says that it trains."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    original = loop.setup_data
+
+    def setup_data() -> None:
+        stage = trainer.state.stage
+        if trainer.training:
+            trainer.validating = True
+        try:
+            original()
+        finally:
+            trainer.state.stage = stage
+
+    patches.set(loop, "setup_data", setup_data)
+
+
 def wrap_result_printing(trainer: Trainer, patches: Patches, wrap: Callable[[Any], Any]) -> None:
     """Wrap `(results_by_loader, stage)`, which prints the table after validate and test."""
     if trainer.evaluating:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from typing import Any
+
+# True while a checkpoint's objects are made again. It must open, though one be of no more use.
+IS_RESTORING = ContextVar("IS_RESTORING", default=False)
 
 
 class RemembersArguments:

@@ -26,6 +26,7 @@ from lightning_devmove import (
     TaskCollator,
     gather_losses,
 )
+from lightning_devmove.trainer import hyperparameters
 
 from .helpers import make_trainer
 from .kinds import ctc, dice, gaussian
@@ -584,6 +585,15 @@ def test_the_new_kinds_are_stored_among_hyperparameters():
     with open("saved.ckpt", "rb") as file:
         first, second = Stored.load_from_checkpoint(io.BytesIO(file.read())).tasks
     assert (first.classes, first.mask, second.count.path) == (("a", "b", "c"), ("y",), ("y",))
+
+
+def test_a_stored_task_that_is_now_refused_still_opens_and_is_refused_in_use():
+    task = BinaryTask("y")
+    task._arguments = ("y",), {"loss": nn.BCELoss(reduction="none"), "weight": "1e-3"}
+    (opened,) = hyperparameters.revive(hyperparameters.store([task]), weights_only=True)
+    assert opened.weight == 0.001
+    with pytest.raises(ValueError, match="takes probabilities"):
+        gather_losses([opened], torch.rand(2), {"y": torch.ones(2)})
 
 
 # Errors.

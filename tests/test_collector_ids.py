@@ -11,7 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import BatchSizeFinder
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
-from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    SubsetRandomSampler,
+    default_collate,
+    get_worker_info,
+)
 
 from lightning_devmove import PackedCollate, PredictionCollector, RegressionTask, TaskCollator
 
@@ -303,8 +309,8 @@ def collect_on_two_ranks():
     if rank == 1:
         on_ranks(loader(Rows(rows), 4), lambda *args: largest(*args) + 1, uid="id")
     else:
-        with pytest.raises(ValueError, match="uid 0 twice in 'y'"):
-            on_ranks(loader(Rows(rows), 4), uid="id")
+        with pytest.warns(UserWarning, match="uid 0 several times"):
+            assert len(on_ranks(loader(Rows(rows), 4), uid="id")) == 2 * len(rows)
     return found
 
 
@@ -331,3 +337,88 @@ def test_the_batch_size_finder_beside_the_collector(stage):
     collector = PredictionCollector(keep=["embedding", "name"])
     getattr(make_trainer(callbacks=[collector, BatchSizeFinder(max_trials=2)]), stage)(Found())
     check_labelled(collector.results)
+
+
+def refill(rows):
+    good = [row for row in rows if row is not None]
+    return pad(good + good[: len(rows) - len(good)])
+
+
+@pytest.mark.parametrize("bad", [0, 1, 2, 29])
+def test_a_collate_function_that_refills_its_batch_asks_for_uid(bad):
+    rows = sequences([2] * 32)
+    check_rows(run(DataLoader(rows, 4, collate_fn=refill)), 32)
+    rows[bad] = None
+    with pytest.raises(ValueError, match=ASKS):
+        run(DataLoader(rows, 4, collate_fn=refill))
+
+
+def test_a_wrapper_that_hides_a_sampler_asks_for_uid():
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __iter__(self):
+            return iter(self.inner)
+
+    with pytest.raises(ValueError, match=ASKS):
+        run(Wrapper(DataLoader(sequences([2] * 8), 4, shuffle=True)))
+
+
+@pytest.mark.parametrize("keys", [("mask", "x", "y"), ("y",)])
+def test_a_step_that_reorders_is_seen_beside_a_constant_and_in_part_of_the_batch(keys):
+    class Flipping(Small):
+        def test_step(self, batch):
+            self.gather_losses(batch["y"].flip(0), {key: batch[key].flip(0) for key in keys})
+
+    rows = [{"mask": torch.ones(2), "x": torch.full((2,), n), "y": float(n)} for n in range(8)]
+    with pytest.raises(ValueError, match=ASKS):
+        run(DataLoader(rows, 4), stage="test", model=Flipping([TASK], None))
+
+
+def collect_what_each_rank_loads():
+    rank, options = int(os.environ["LOCAL_RANK"]), {"strategy": "ddp", "devices": 2}
+    rows = [row | {"id": f"patient {n // 4}"} for n, row in enumerate(sequences([2] * 16))]
+    own = options | {"use_distributed_sampler": False}
+    shards, whole = (run(DataLoader(part, 2), uid="id", **own) for part in (rows[rank::2], rows))
+    sampler = SubsetRandomSampler(range(16), torch.Generator().manual_seed(rank))
+    with pytest.raises(RuntimeError, match="shuffle differently"):
+        run(DataLoader(rows, 2, sampler=sampler), **options)
+    if rank:
+        return run(DataLoader(rows, 2), **own)
+    with pytest.warns(UserWarning, match="occurs once for each"):
+        run(DataLoader(rows, 2), **own)
+    assert sorted(shards.preds.tolist()) == whole.preds.tolist() == list(range(16))
+
+
+def test_ranks_that_load_for_themselves_lose_no_row_and_repeat_none_unsaid():
+    run_ranks(2, collect_what_each_rank_loads)
+
+
+def test_a_task_may_name_the_modules_own_uid_and_float_uids_are_exact_or_refused():
+    def collect(ids):
+        rows = [{"x": torch.ones(1), "id": one} for one in ids]
+        tasks = [TASK, RegressionTask("z", output="y", uid="id")]
+        model, collector = Small(tasks, largest), PredictionCollector()
+        model.uid = "id"
+        data = DataLoader(
+            rows, 2, collate_fn=lambda some: pad(some) | {"id": [r["id"] for r in some]}
+        )
+        make_trainer(callbacks=[collector]).predict(model, data)
+        return collector.to_wide_pandas().index.tolist()
+
+    assert collect([2**60 + 1, 0.0]) == [2**60 + 1, 0]
+    with pytest.raises(ValueError, match="exact ids"):
+        collect([float(2**60), 0])
+
+
+def test_tensors_within_a_kept_output_are_copied():
+    buffer, collector = torch.zeros(2), PredictionCollector(keep="boxes")
+
+    def forward(model, batch):
+        return {"boxes": [{"corner": buffer.fill_(batch["x"][0, 0])}]}
+
+    make_trainer(callbacks=[collector]).predict(
+        Small([TASK], forward), loader(sequences([1, 1]), 1)
+    )
+    assert [row["corner"][0] for row in collector.results["boxes"].values] == [1, 2]

@@ -43,7 +43,7 @@ def _size_of(item: Any) -> int:
         return sys.getsizeof(item) + sum(map(_size_of, item.values()))
     if isinstance(item, (list, tuple)):
         return sys.getsizeof(item) + sum(map(_size_of, item))
-    return sys.getsizeof(item)
+    return sys.getsizeof(item) + getattr(item, "nbytes", 0)
 
 
 def _integers(objects: np.ndarray) -> np.ndarray:

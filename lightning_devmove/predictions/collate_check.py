@@ -47,7 +47,8 @@ class OrderCheck:
             return self.collate_fn(rows)
         number, self._batches = self._batches, self._batches + 1
         is_due = number < FIRST_BATCHES or number % BATCHES_BETWEEN_TRIALS == 0
-        if not (self._note_differences(rows) or is_due):
+        may_be_refilled = any(row is None for row in rows)
+        if not (self._note_differences(rows) or is_due or may_be_refilled):
             return self.collate_fn(rows)
         copies = _copy(rows)
         batch = self.collate_fn(rows)  # first, so that its own errors come as they are

@@ -16,7 +16,7 @@ from ..trainer.adapter import loops
 from ..trainer.loaders import loader_names
 from ..trainer.pipeline import Pipeline
 from ..trainer.task_run import TaskRun
-from . import parquet
+from . import runs
 from .extract import all_rows, extra_column, labelled_rows
 from .results import Results
 from .row_ids import RowIds, other_rows
@@ -57,7 +57,8 @@ class Collection:
         if clash := set(keep) & self._columns.keys():
             raise ValueError(f"keep is for outputs that are no task's name. Found {min(clash)!r}.")
         self._columns |= dict.fromkeys(keep)
-        self._own_uids = {task.name: task.uid for task in run.tasks.tasks if task.uid}
+        self._uid = None if run.module.uid is None else parse(run.module.uid)
+        self._own_uids = {t.name: t.uid for t in run.tasks.tasks if t.uid and t.uid != self._uid}
         self._ids = [RowIds(loader, n, run.ranks, order) for n, loader in enumerate(loaders)]
         self._store = MemoryStore() if output_dir is None else self._disk_store(output_dir)
 
@@ -82,9 +83,21 @@ class Collection:
             own = ids if is_active is None else take_rows(ids, np.flatnonzero(is_active))
             if len(own["row"]):
                 self._store.add(name, own | table)
-        row_ids.end_batch(None if None in ids_by_path else self._rows_of_labels())
+        row_ids.end_batch(self._rows_of_labels())
 
     def finish(self, collector_id: str) -> Results:
+        results = self._results(collector_id)  # first, so that no file is lost
+        for name, ids in zip(self._loader_names, self._ids):
+            ids.require_every_row(name)
+            if ids.is_ranks_own and self._uid is None:
+                rank_zero_warn(
+                    f"Each rank has a loader {name!r} of its own, so an id is an index on its rank "
+                    "and occurs once for each. Rows that several ranks load are kept as often. Set "
+                    "the module's `uid` to tell rows apart."
+                )
+        return results
+
+    def _results(self, collector_id: str) -> Results:
         ranks, store = self._run.ranks, self._store
         if not isinstance(store, DiskStore):
             by_rank = ranks.gather(store.join()) or []
@@ -94,24 +107,25 @@ class Collection:
         files = {f: names for rank in ranks.gather(store.files) or [] for f, names in rank.items()}
         manifest = self._manifest({name for names in files.values() for name in names})
         manifest |= {"collector": collector_id, "run": store.folder.stem[1:], "files": files}
-        run = self._from_first(lambda: parquet.finish_run(store.folder, self._stage, manifest).name)
-        return parquet.load(store.folder.parent / run, None)
+        run = self._from_first(lambda: runs.finish_run(store.folder, self._stage, manifest).name)
+        return runs.load(store.folder.parent / run, None)
 
     def abandon(self) -> None:
         if isinstance(self._store, DiskStore) and self._run.ranks.own == 0:
-            parquet.discard_if_empty(self._store.folder)
+            runs.discard_if_empty(self._store.folder)
 
     def _manifest(self, found: set[str]) -> dict[str, Any]:
         missing = [key for key in self._keep if key not in found]
         if missing and self._run.ranks.own == 0:
             rank_zero_warn(f"PredictionCollector was to keep {missing}, but no output has them.")
-        uid = self._run.module.uid
-        usual = None if uid is None else parse(uid)
-        paths = {name: self._own_uids.get(name, usual) for name in self._columns if name in found}
+        paths = {
+            name: self._own_uids.get(name, self._uid) for name in self._columns if name in found
+        }
         return {
             "order": self._order,
             "loaders": self._loader_names,
             "streams": [n for n, ids in enumerate(self._ids) if ids.may_replay_rows],
+            "ranks_own": [n for n, ids in enumerate(self._ids) if ids.is_ranks_own],
             "outputs": {
                 name: {"columns": self._columns[name], "uid": path and show(path)}
                 for name, path in paths.items()
@@ -140,21 +154,23 @@ class Collection:
 
     def _identify(self, row_ids: RowIds, name: str, count: int) -> Table:
         if name in self._own_uids:
-            return row_ids.of_parts(self._own_uids[name], count)
-        uid = self._run.module.uid
-        return row_ids.of_batch(name, None if uid is None else parse(uid), count)
+            return row_ids.of_own_rows(self._own_uids[name], count)
+        return row_ids.of_batch(name, self._uid, count)
 
     def _rows_of_labels(self) -> int | None:
         """How many rows the batch has, to go by labels that are there but all missing."""
         if (gathered := self._run.gathered) is not None:
             for number, task in enumerate(self._run.tasks.tasks):
-                if not task.uid and (labels := gathered.counts.of(number)) is not None:
+                if (
+                    task.name not in self._own_uids
+                    and (labels := gathered.counts.of(number)) is not None
+                ):
                     return labels.shape[0]
         return None
 
     def _disk_store(self, output_dir: Path) -> DiskStore:
         rank = self._run.ranks.own
-        folder = output_dir / self._from_first(lambda: parquet.start_run(output_dir))
+        folder = output_dir / self._from_first(lambda: runs.start_run(output_dir))
         if not folder.is_dir():
             raise ValueError(f"output_dir must be shared by all nodes. Rank {rank} lacks {folder}.")
         return DiskStore(folder, rank)

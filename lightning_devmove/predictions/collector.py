@@ -12,9 +12,9 @@ from ..trainer.adapter import loops
 from ..trainer.adapter.namespaces import Callback
 from ..trainer.multitask_mixin import MultiTaskMixin
 from ..trainer.pipeline import Pipeline
-from . import parquet
+from . import runs
 from .collection import Collection
-from .parts import require_pyarrow
+from .parquet import require_pyarrow
 from .results import Results
 from .row_watch import RowWatch
 
@@ -59,15 +59,15 @@ class PredictionCollector(Callback):
         if self._results is not None or self.output_dir is None:
             return _NOTHING if self._results is None else self._results
         # Under ddp_spawn this copy of the callback saw no run, but its twins signed their files.
-        for run in parquet.finished_runs(self.output_dir):
-            if parquet.read_manifest(run)["collector"] == self._id:
+        for run in runs.finished_runs(self.output_dir):
+            if runs.read_manifest(run)["collector"] == self._id:
                 return self.load(run)
         return _NOTHING
 
     @staticmethod
     def load(path: str | os.PathLike[str], stage: str | None = None) -> Results:
         """Read a run's folder, or an output folder's latest run of "val", "test" or "predict"."""
-        return parquet.load(Path(path).expanduser(), stage)
+        return runs.load(Path(path).expanduser(), stage)
 
     def to_pandas(self) -> pd.DataFrame:
         """One line for each row of each task."""
@@ -90,7 +90,7 @@ class PredictionCollector(Callback):
             raise ValueError("order='uid' needs the module's `uid` to name the ids. Found None.")
         if self.output_dir is not None:
             require_pyarrow()
-            parquet.require_writable(self.output_dir)
+            runs.require_writable(self.output_dir)
         elif loops.spawns_processes(trainer):
             raise ValueError(
                 "Results in memory are lost with a spawned process. Give PredictionCollector an "

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..batches.walk import apply_to_sample
 from ..tasks.extras import whole_extras
 from ..tasks.labels import any_below
 from ..tasks.losses import TaskLosses
@@ -89,7 +90,8 @@ def extra_column(key: str, output: Any) -> Column:
         raise ValueError(f"{required} Found {output!r}.")
     try:
         rows = [
-            to_array(item) if isinstance(item, Tensor) else exact_array(item) for item in output
+            to_array(item) if isinstance(item, Tensor) else exact_array(_on_host(item))
+            for item in output
         ]
         if all(row.ndim == 0 for row in rows):
             return concatenate([row[None] for row in rows])
@@ -99,6 +101,11 @@ def extra_column(key: str, output: Any) -> Column:
             f"{required} The entries must be all single values or all lists, and may differ in "
             f"their first dimension only. Found {output!r:.200}."
         ) from error
+
+
+def _on_host(item: Any) -> Any:
+    """With copies of the tensors within it, such as a detector's dict of boxes has."""
+    return apply_to_sample(lambda tensor: torch.from_numpy(to_array(tensor)), item)
 
 
 def to_array(tensor: Tensor) -> np.ndarray:

@@ -1,136 +1,127 @@
-"""A run's folder and its manifest. docs/predictions.md describes the format."""
+"""Tables in Parquet files. A file holds tables of one layout, each as a row group."""
 
 from __future__ import annotations
 
-import json
-import re
-import uuid
-from contextlib import suppress
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .parts import FORMAT_VERSION, PartReader, persist
-from .results import Results
-from .table import Table
+import numpy as np
 
-MANIFEST = "manifest.json"
-_RUN = re.compile(r"(\d+)-(val|test|predict)")
+from .table import Column, Ragged, Table
+
+FORMAT_VERSION = 2
+_PAGE_BYTES = 1 << 20
 
 
-def require_writable(output_dir: Path) -> None:
-    trial = output_dir / f".{uuid.uuid4().hex}.trial"
+def require_pyarrow() -> Any:
     try:
-        trial.mkdir(parents=True)
-        with open(trial / MANIFEST, "xb") as stream:
-            stream.write(b"{}")
-            persist(stream)
-    except OSError as error:
-        raise OSError(
-            f"PredictionCollector's output_dir must be a folder that it can write to. Found "
-            f"{output_dir}, which gives: {error}"
-        ) from error
-    finally:
-        with suppress(OSError):
-            (trial / MANIFEST).unlink(missing_ok=True)
-            trial.rmdir()
+        import pyarrow.parquet
+    except ImportError as error:
+        raise ImportError("Predictions on disk need pyarrow: pip install pyarrow") from error
+    return pyarrow
 
 
-def start_run(output_dir: Path) -> str:
-    """Make a folder that no reader takes for a result, and return its name."""
-    name = f".{uuid.uuid4().hex}.unfinished"
-    (output_dir / name).mkdir(parents=True)
-    return name
+def by_layout(tables: Mapping[str, Table]) -> Iterator[dict[str, Any]]:
+    """Arrow's tables by name, in groups that can share a file."""
+    groups: dict[Any, dict[str, Any]] = {}
+    for name, table in tables.items():
+        converted = _arrow_table(name, table)
+        groups.setdefault(converted.schema, {})[name] = converted
+    return iter(groups.values())
 
 
-def finish_run(folder: Path, stage: str, manifest: dict[str, Any]) -> Path:
-    """One rename makes the run visible, under a number that no earlier run has."""
-    _write_manifest(folder, {"format_version": FORMAT_VERSION, "stage": stage, **manifest})
-    while True:
-        number = max((number for number, _ in _numbered_runs(folder.parent)), default=0) + 1
-        target = folder.parent / f"{number:04d}-{stage}"
+def write_part(file: Path, tables: Mapping[str, Any]) -> None:
+    arrow = require_pyarrow()
+    schema = next(iter(tables.values())).schema
+    schema = schema.with_metadata({"format_version": str(FORMAT_VERSION)})
+    # Pages end only between write batches, and one of 2 GB cannot be read.
+    row_bytes = max(table.nbytes // len(table) for table in tables.values())
+    options = {
+        "use_dictionary": ["name", "loader"],
+        "write_statistics": ["name"],
+        "write_batch_size": 1024 if row_bytes < 1024 else max(1, _PAGE_BYTES // row_bytes),
+    }
+    with open(file, "xb") as stream:
+        with arrow.parquet.ParquetWriter(stream, schema, **options) as writer:
+            for table in tables.values():
+                writer.write_table(table, row_group_size=len(table))
+        persist(stream)
+
+
+class PartReader:
+    """Reads a run's files. It keeps their footers, since hundreds of tasks may share each."""
+
+    def __init__(self, run: Path) -> None:
+        self._run = run
+        self._footers: dict[str, Any] = {}
+
+    def read(self, file: str, row_group: int | None) -> list[Table]:
+        """A row group, or the whole file."""
+        parquet = require_pyarrow().parquet
+        with parquet.ParquetFile(self._run / file, metadata=self._footers.get(file)) as part:
+            self._footers[file] = part.metadata
+            keys = [key for key in part.schema_arrow.names if key != "name"]
+            groups = None if row_group is None else [row_group]
+            # In batches, since Arrow's plain strings cannot exceed 2 GB in all.
+            batches = part.iter_batches(row_groups=groups, columns=keys, use_threads=False)
+            return [{key: _from_arrow(batch[key]) for key in keys} for batch in batches]
+
+
+def persist(stream: Any) -> None:
+    stream.flush()
+    os.fsync(stream.fileno())
+
+
+def _arrow_table(name: str, table: Table) -> Any:
+    arrow = require_pyarrow()
+    codes = np.zeros(len(table["row"]), np.int8)
+    columns = {"name": arrow.DictionaryArray.from_arrays(codes, [name])}
+    for key, column in table.items():
         try:
-            return folder.rename(target)
-        except OSError as error:
-            if _is_of_another_job(target, manifest["run"]):
-                continue
-            # A mounted bucket renames file by file, and so may stop halfway.
-            first = f"Move back the files that reached {target}. " if target.exists() else ""
-            raise OSError(
-                f"The predictions are complete, but their folder could not be renamed: {error}. "
-                f"They are kept in {folder}. {first}"
-                f"PredictionCollector.load({str(folder)!r}) reads them."
+            columns[key] = _to_arrow(column)
+        except (arrow.ArrowException, OverflowError, UnicodeError) as error:
+            raise ValueError(
+                f"To go to output_dir, the {key!r} column of {name!r} must hold only valid "
+                "strings, or only numbers that fit one 64-bit type. Make strings of any others. "
+                f"Arrow says: {error}"
             ) from error
+    return arrow.table(columns)
 
 
-def discard_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
+def _to_arrow(column: Column) -> Any:
+    """A row's first dimension is a list, whether or not this part's rows happen to be alike."""
+    arrow = require_pyarrow()
+    if isinstance(column, np.ndarray) and column.ndim == 1:
+        return _flat_to_arrow(column)
+    ragged = Ragged.of(column)
+    values = _flat_to_arrow(ragged.values.reshape(-1))
+    for size in reversed(ragged.values.shape[1:]):
+        values = arrow.FixedSizeListArray.from_arrays(values, size)
+    return arrow.LargeListArray.from_arrays(np.r_[0, ragged.lengths.cumsum()], values)
 
 
-def finished_runs(output_dir: Path) -> list[Path]:
-    """The latest first."""
-    runs = sorted(_numbered_runs(output_dir), reverse=True)
-    return [path for _, path in runs if (path / MANIFEST).is_file()]
+def _flat_to_arrow(values: np.ndarray) -> Any:
+    arrow = require_pyarrow()
+    is_text = values.dtype.hasobject and any(isinstance(value, str) for value in values)
+    return arrow.array(values, arrow.large_string() if is_text else None)
 
 
-def read_manifest(run: Path) -> dict[str, Any]:
-    manifest = json.loads((run / MANIFEST).read_bytes())
-    if manifest.get("format_version") not in range(1, FORMAT_VERSION + 1):
-        raise ValueError(
-            f"This release reads predictions up to format version {FORMAT_VERSION}. Found "
-            f"{manifest.get('format_version')!r} in {run}: upgrade lightning_devmove."
-        )
-    return manifest
+def _from_arrow(array: Any) -> Column:
+    types = require_pyarrow().types
+    if not types.is_large_list(array.type):
+        return _flat_from_arrow(array)
+    values, shape = array.flatten(), []
+    while types.is_fixed_size_list(values.type):
+        shape.append(values.type.list_size)
+        values = values.flatten()
+    lengths = np.diff(array.offsets.to_numpy())
+    return Ragged(_flat_from_arrow(values).reshape(-1, *shape), lengths)
 
 
-def load(path: Path, stage: str | None) -> Results:
-    # The manifest is written last, so a run that has one is whole, whatever its folder's name.
-    runs = [path] if (path / MANIFEST).is_file() else finished_runs(path)
-    run = next((run for run in runs if stage in (None, read_manifest(run)["stage"])), None)
-    if run is None:
-        raise FileNotFoundError(f"{path} holds no finished {stage or 'prediction'} run.")
-    manifest = read_manifest(run)
-    return Results(manifest, _Reader(run.absolute(), manifest))
-
-
-class _Reader:
-    """Reads a name's tables."""
-
-    def __init__(self, run: Path, manifest: dict[str, Any]) -> None:
-        self._parts = PartReader(run)
-        self._places: dict[str, list[tuple[str, int | None]]] = {
-            name: [(file, None) for file in output.get("files", ())]  # as version 1 has them
-            for name, output in manifest["outputs"].items()
-        }
-        for file, names in manifest.get("files", {}).items():
-            for row_group, name in enumerate(names):
-                self._places[name].append((file, row_group))
-
-    def __call__(self, name: str) -> list[Table]:
-        return [table for place in self._places[name] for table in self._parts.read(*place)]
-
-
-def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    try:
-        with open(folder / MANIFEST, "w", encoding="utf-8") as stream:
-            json.dump(manifest, stream)
-            persist(stream)
-    except OSError as error:
-        with suppress(OSError):
-            (folder / MANIFEST).unlink()
-        raise OSError(
-            f"The predictions' manifest could not be written: {error}. Their Parquet files are "
-            f"kept in {folder}, where pandas.read_parquet reads each."
-        ) from error
-
-
-def _is_of_another_job(target: Path, run_id: str) -> bool:
-    try:
-        return read_manifest(target).get("run") != run_id
-    except (OSError, ValueError):
-        return False
-
-
-def _numbered_runs(output_dir: Path) -> list[tuple[int, Path]]:
-    matches = ((_RUN.fullmatch(path.name), path) for path in output_dir.glob("*"))
-    return [(int(match[1]), path) for match, path in matches if match]
+def _flat_from_arrow(array: Any) -> np.ndarray:
+    if array.null_count or require_pyarrow().types.is_nested(array.type):
+        # Arrow would make floats of integers that have a None among them.
+        return np.fromiter(array.to_pylist(), object, len(array))
+    return array.to_numpy(zero_copy_only=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,14 +10,17 @@ import numpy as np
 from .table import Ragged, Table, take_rows
 
 
-def in_order(name: str, table: Table, order: str, streams: Sequence[int]) -> Table:
+def in_order(
+    name: str, table: Table, order: str, streams: Sequence[int], ranks_own: Sequence[int]
+) -> Table:
     """Sorted by loader, then by row or uid, and without repeats.
 
     Args:
         streams: The loaders that several processes read, where only a uid can show a repeat.
+        ranks_own: The loaders in which an index may be another row on each rank.
     """
     loaders, indices = table["loader"], table["row"]
-    rows = _without_samplers_repeats(table)
+    rows = _without_samplers_repeats(table, ranks_own)
     for loader in streams:
         rows = _without_replays(name, table, rows, loader)
     if order == "uid" or indices.min() < 0:
@@ -26,7 +30,7 @@ def in_order(name: str, table: Table, order: str, streams: Sequence[int]) -> Tab
     return take_rows(table, rows)
 
 
-def _without_samplers_repeats(table: Table) -> np.ndarray:
+def _without_samplers_repeats(table: Table, ranks_own: Sequence[int]) -> np.ndarray:
     """A repeat has the same uid too. Ranks that each load a shard number different rows alike."""
     loaders, indices = table["loader"], table["row"]
     rows = np.lexsort((indices, loaders))
@@ -34,31 +38,44 @@ def _without_samplers_repeats(table: Table) -> np.ndarray:
         return rows
     uids = _first_places(table["uid"])
     rows = np.lexsort((np.where(indices < 0, 0, uids), indices, loaders))
-    return rows[_is_new(rows, loaders, indices, uids) | (indices[rows] < 0)]
+    is_new = _is_new(rows, loaders, indices, uids) | (indices[rows] < 0)
+    originals = rows[is_new][is_new.cumsum() - 1]
+    in_doubt = ~is_new & np.isin(loaders[rows], ranks_own)
+    is_new[in_doubt] = _differ(table, rows[in_doubt], originals[in_doubt])
+    return rows[is_new]
 
 
 def _without_replays(name: str, table: Table, rows: np.ndarray, loader: int) -> np.ndarray:
     places = np.flatnonzero(table["loader"][rows] == loader)
     firsts = places[_first_places(table["uid"][rows[places]])]
     repeats, originals = places[firsts != places], firsts[firsts != places]
-    for key in table.keys() - {"loader", "row", "uid"}:
-        if key == "preds" and "probs" in table:
-            continue  # at a tie, the last bit of a probability decides it
-        one, other = (Ragged.of(table[key][rows[some]]) for some in (repeats, originals))
-        if (differs := _differs(one, other)).any():
-            uid = table["uid"][rows[repeats[differs]]].tolist()[0]
-            raise ValueError(
-                f"A stream that several ranks or workers read must give each row a uid of its own. "
-                f"Found the uid {uid!r} twice in {name!r}, with different {key}. If it is one row, "
-                "have each rank and worker read only its share of the stream."
-            )
-    return np.delete(rows, repeats)
+    differs = _differ(table, rows[repeats], rows[originals])
+    if differs.any():
+        warnings.warn(
+            f"{name!r} has the uid {table['uid'][rows[repeats[differs]]].tolist()[0]!r} several "
+            "times with different values, and keeps them all. If it is one row, have each rank and "
+            "worker read only its share of the stream.",
+            stacklevel=2,
+        )
+    return np.delete(rows, repeats[~differs])
 
 
-def _differs(one: Ragged, other: Ragged) -> np.ndarray:
+def _differ(table: Table, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """For each pair of rows, whether their labels or predictions differ."""
+    keys = table.keys() - {"loader", "row", "uid"}
+    if "probs" in table:
+        keys.discard("preds")  # at a tie, the last bit of a probability decides it
+    differs = np.zeros(len(rows), dtype=bool)
+    for key in keys if len(rows) else ():
+        one, other = Ragged.of(table[key][rows]), Ragged.of(table[key][others])
+        differs |= one.lengths != other.lengths
+        as_long = np.flatnonzero(one.lengths == other.lengths)
+        differs[as_long] |= _values_differ(one[as_long], other[as_long])
+    return differs
+
+
+def _values_differ(one: Ragged, other: Ragged) -> np.ndarray:
     """By row. Floats may differ by what another device or batch would make of the same row."""
-    if (one.lengths != other.lengths).any():
-        return one.lengths != other.lengths
     if one.values.dtype.kind == "f":
         differs = ~np.isclose(one.values, other.values, rtol=1e-4, atol=1e-6, equal_nan=True)
     else:

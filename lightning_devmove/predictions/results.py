@@ -75,6 +75,8 @@ class Results(Mapping[str, Predictions]):
         self._outputs, self._order, self._read = manifest["outputs"], manifest["order"], read
         self._loader_names = np.array(manifest["loaders"], dtype=object)
         self._streams = manifest.get("streams", ())
+        # Version 1 does not say which, so a repeat is dropped there only if it is a copy.
+        self._ranks_own = manifest.get("ranks_own", list(range(len(self._loader_names))))
         self._tables: dict[str, Table] = {}
         self._names: dict[str, tuple[str, int | None]] = {}
         for task, output in self._outputs.items():
@@ -143,7 +145,7 @@ class Results(Mapping[str, Predictions]):
         task, column = self._names[name]
         if task not in self._tables:
             joined = join(task, self._read(task))
-            self._tables[task] = in_order(task, joined, self._order, self._streams)
+            self._tables[task] = in_order(task, joined, self._order, self._streams, self._ranks_own)
         table = self._tables[task] if column is None else _one_column(self._tables[task], column)
         if "positions" in table and _has_one_place(table["positions"]):
             kept = {key: rows for key, rows in table.items() if key != "positions"}

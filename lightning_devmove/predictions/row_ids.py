@@ -30,6 +30,13 @@ class RowIds:
         size = loader.batch_size if is_torchs and self._is_stream else None
         self._batch_size = None if size == 1 else size  # one item may be a ready batch
         self._is_shared = ranks.count > 1 and shares_rows_with_other_ranks(loader)
+        self._is_wrapper = not is_torchs and any(
+            isinstance(value, DataLoader) for value in getattr(loader, "__dict__", {}).values()
+        )
+        is_sampled_by_ranks = (
+            self._is_shared and not self._is_stream and hasattr(loader.dataset, "__len__")
+        )
+        self._was_drawn = np.zeros(len(loader.dataset) if is_sampled_by_ranks else 0, bool)
         self._batch: Any = None
         self._batch_index = 0
         self._drawn: np.ndarray | None = None
@@ -42,8 +49,33 @@ class RowIds:
         """Whether several processes read a stream, each of which may be reading all of it."""
         return self._is_stream and (self._ranks.count > 1 or self._workers > 1)
 
+    @property
+    def is_ranks_own(self) -> bool:
+        """Whether each rank has a data set of its own, which may be a shard or all of the rows."""
+        return self._ranks.count > 1 and not self._is_stream and not self._is_shared
+
+    def require_every_row(self, name: str) -> None:
+        """Ranks whose samplers shuffle differently draw some rows twice, and others never."""
+        if not self._was_drawn.size:
+            return
+        by_rank = self._ranks.gather(np.packbits(self._was_drawn))
+
+        def count() -> tuple[int, int]:
+            each = sum(int(np.unpackbits(bits).sum()) for bits in by_rank or ())
+            return each, int(np.unpackbits(np.bitwise_or.reduce(by_rank or ())).sum())
+
+        drawn, different = self._ranks.from_first(count)
+        if drawn - different >= self._ranks.count and different < len(self._was_drawn):
+            raise RuntimeError(
+                f"The ranks drew only {different} different rows of loader {name!r}, and "
+                f"{drawn - different} twice, so its predictions and scores lack rows. Their "
+                "samplers shuffle differently: call seed_everything, or do not shuffle."
+            )
+
     def begin_batch(self, batch: Any, index: int) -> None:
-        self._drawn = drawn_indices(self._loader, index)
+        self._drawn = drawn = drawn_indices(self._loader, index)
+        if drawn is not None and self._was_drawn.size:
+            self._was_drawn[drawn[(drawn >= 0) & (drawn < len(self._was_drawn))]] = True
         self._batch, self._batch_index, self._rows_in_batch = batch, index, None
 
     def end_batch(self, rows_of_labels: int | None) -> None:
@@ -59,24 +91,25 @@ class RowIds:
     def of_batch(self, name: str, uid: Parts | None, count: int) -> Table:
         """For the batch's own rows, of which the output `name` has `count`."""
         self._rows_in_batch = count
-        drawn = self._drawn
-        has_indices = drawn is not None and drawn.ndim == 1
-        if drawn is not None and has_indices and len(drawn) != count:
-            if self._order != "uid":
-                raise other_rows(name, len(drawn), count)
-            return self._table(np.full(count, -1), self._read(uid or (), count))
-        arrivals = self._rows_before + np.arange(count)
+        drawn, arrivals = self._drawn, self._rows_before + np.arange(count)
+        indices = drawn if drawn is not None and drawn.ndim == 1 else None
+        if indices is not None and len(indices) != count:
+            if uid is None or self._order != "uid":
+                raise other_rows(name, len(indices), count)
+            return self.of_own_rows(uid, count)
         if uid is None:
-            indices = drawn if drawn is not None and has_indices else self._as_indices(arrivals)
+            indices = self._as_indices(arrivals) if indices is None else indices
             # Of ranks' own shards, rows of the same index differ, and no uid would show that.
             return self._table(indices if self._is_shared else self._in_turn(indices), indices)
-        if drawn is None:
-            rows = self._in_turn(arrivals)
+        if indices is not None:
+            rows = indices
+        elif drawn is not None:  # the index of a ready batch
+            rows = drawn * _MOST_ROWS_IN_A_BATCH + np.arange(count)
         else:
-            rows = drawn if has_indices else drawn * _MOST_ROWS_IN_A_BATCH + np.arange(count)
+            rows = self._in_turn(arrivals)
         return self._table(rows, self._read(uid, count))
 
-    def of_parts(self, uid: Parts, count: int) -> Table:
+    def of_own_rows(self, uid: Parts, count: int) -> Table:
         """For a task whose rows are not the data set's, such as nodes."""
         return self._table(np.full(count, -1), self._read(uid, count))
 
@@ -84,6 +117,8 @@ class RowIds:
         """The numbers in which rows came, if those are surely their places in the data set."""
         if self.may_replay_rows:
             raise needs_uid("a stream is read by several ranks or workers")
+        if self._is_wrapper:
+            raise needs_uid("a loader wraps a DataLoader, and so hides its sampler")
         if not self._is_stream and self._drawn is None:
             raise needs_uid("the sampler gives no integers, or the loader has in_order=False")
         if self._is_shared or (self._drawn is not None and self._drawn != self._batch_index):
@@ -114,5 +149,6 @@ def other_rows(name: str, expected: int, found: int) -> ValueError:
     return ValueError(
         f"{name!r} must have one entry for each of the batch's {expected} rows. Found {found}. A "
         "task whose rows are nodes or boxes takes a uid= of its own. If the collate function "
-        "drops or adds rows, set the module's `uid` and pass order='uid'."
+        "drops or adds rows, set the module's `uid` and pass order='uid'. If the data set's "
+        "items are whole batches, pass batch_size=None."
     )

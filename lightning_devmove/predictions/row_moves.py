@@ -16,6 +16,7 @@ from ..batches.walk import children_of, tensors_in
 
 Fields = dict[Parts, np.ndarray]
 _SAMPLED_VALUES = 256
+_SAMPLED_TENSORS = 8
 _OTHER_SEEDS = 24
 
 
@@ -62,40 +63,49 @@ def is_reordered(collate: Callable[[list[Any], int], Fields], rows: list[Any], s
     if not moved and not is_unchanged:
         return False
     alike = collate(rows[:1] * len(rows), seed)  # shows what does not depend on the rows
-    if is_unchanged and not _all_same(given, alike):
+    if is_unchanged and not _all_same(given, alike):  # so it is sorted, bar chance
         return all(_all_same(collate(rows, s), collate(turned, s)) for s in other_seeds)
     moved = {path for path in moved if not _same(given[path], alike.get(path))}
-    least = max(1, sum(given[path].size for path in followed))
+    size_that_followed = max(1, sum(given[path].size for path in followed))
     for other_seed in other_seeds:  # a random field may have looked reordered by chance
-        if sum(given[path].size for path in moved) < least:
+        if sum(given[path].size for path in moved) < size_that_followed:
             return False
         again = collate(rows, other_seed)
         moved = {p for p in moved if p in again and _is_rearranged(given[p], again[p], len(rows))}
-    return sum(given[path].size for path in moved) >= least
+    return sum(given[path].size for path in moved) >= size_that_followed
 
 
 class RowSample(NamedTuple):
-    """Some values of each row of a batch's largest tensor, by which to know the rows later."""
+    """Some values of each row of a batch's largest tensors, by which to know the rows later.
 
-    shape: torch.Size
-    values: Tensor
+    Attributes:
+        by_path: Each tensor's shape and sampled values, the largest first.
+    """
+
+    by_path: dict[Parts, tuple[torch.Size, Tensor]]
 
     @classmethod
-    def of(cls, batch: Any) -> RowSample | None:
-        tensors = [t for t, _ in tensors_in(batch) if is_dense(t) and t.ndim and t.numel()]
-        if not tensors:
-            return None
-        largest = max(tensors, key=Tensor.numel).detach()
-        flat = largest.reshape(len(largest), -1)
-        step = -(-flat.shape[1] // _SAMPLED_VALUES)
-        return cls(largest.shape, flat[:, ::step].to("cpu", copy=True))
+    def of(cls, batch: Any) -> RowSample:
+        found = [
+            (t, trail) for t, trail in tensors_in(batch) if is_dense(t) and t.ndim and t.numel()
+        ]
+        by_path = {}
+        for tensor, trail in sorted(found, key=lambda one: -one[0].numel())[:_SAMPLED_TENSORS]:
+            flat = tensor.detach().reshape(len(tensor), -1)
+            step = -(-flat.shape[1] // _SAMPLED_VALUES)
+            by_path[trail.parts] = tensor.shape, flat[:, ::step].to("cpu", copy=True)
+        return cls(by_path)
 
     def is_reordered_in(self, batch: Any) -> bool:
-        later = RowSample.of(batch)
-        if later is None or later.shape != self.shape:
-            return False
-        before, after = numbers_of(self.values.to(later.values.dtype)), numbers_of(later.values)
-        return not _same(before, after) and _has_same_rows(before, after, 0)
+        """The largest tensor decides that has the same rows as before, and not all alike."""
+        later = RowSample.of(batch).by_path
+        for path, (shape, values) in self.by_path.items():
+            if path not in later or later[path][0] != shape:
+                continue
+            before, after = numbers_of(values.to(later[path][1].dtype)), numbers_of(later[path][1])
+            if len(set(_rows_of(before, 0))) > 1 and _has_same_rows(before, after, 0):
+                return not _same(before, after)
+        return False
 
 
 def _compare(given: Fields, rotated: Fields, rows: int) -> tuple[set[Parts], set[Parts]]:
@@ -108,7 +118,11 @@ def _compare(given: Fields, rotated: Fields, rows: int) -> tuple[set[Parts], set
             unchanged.add(path)
         if any(_same(np.roll(one, -1, axis), other) for axis in axes):
             followed.add(path)
-        elif axes and _is_rearranged(one, other, rows):
+        elif one.shape == other.shape and any(
+            # As sets, since a function that drops a row may repeat another in its place.
+            set(_rows_of(one, axis)) == set(_rows_of(other, axis))
+            for axis in axes
+        ):
             moved.add(path)
     followed -= unchanged  # all rows are alike in these
     if not followed:
@@ -159,5 +173,8 @@ def _is_rearranged(one: np.ndarray, other: np.ndarray, rows: int) -> bool:
 
 def _has_same_rows(one: np.ndarray, other: np.ndarray, axis: int) -> bool:
     """In any order."""
-    ones, others = (sorted(row.tobytes() for row in np.moveaxis(a, axis, 0)) for a in (one, other))
-    return ones == others
+    return sorted(_rows_of(one, axis)) == sorted(_rows_of(other, axis))
+
+
+def _rows_of(array: np.ndarray, axis: int) -> list[bytes]:
+    return [row.tobytes() for row in np.moveaxis(array, axis, 0)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from . import parts
+from . import parquet
 from .table import Table, bytes_of, join
 
 MOST_PENDING_BYTES = 32 << 20
@@ -51,10 +51,10 @@ class DiskStore(MemoryStore):
             self.write()
 
     def write(self) -> None:
-        for tables in parts.by_layout(self.join()):
+        for tables in parquet.by_layout(self.join()):
             file = f"rank{self._rank}-part{len(self.files):05d}.parquet"
             try:
-                parts.write_part(self.folder / file, tables)
+                parquet.write_part(self.folder / file, tables)
             except OSError as error:
                 raise OSError(
                     f"Predictions could not be written to {file}: {error}. The files before it "

@@ -35,14 +35,12 @@ class Checked:
 
     def numbers(self, argument: str, values: Any) -> np.ndarray:
         try:
-            array = np.asarray(values.tolist() if isinstance(values, Tensor) else values)
-        except ValueError:  # lists of different lengths
-            array = np.asarray(None)
-        if array.dtype.kind not in "biuf":
+            plain = values.tolist() if isinstance(values, Tensor) else values
+            return np.asarray(plain, dtype=np.float64)
+        except (ValueError, TypeError):
             raise self._error(
                 f"{argument} must be a number or a list of numbers. Found {values!r:.80}."
-            )
-        return array.astype(np.float64)
+            ) from None
 
     def names(self, argument: str, given: Sequence[str]) -> tuple[str, ...]:
         if isinstance(given, (str, int, set)) or len(given) == 0:

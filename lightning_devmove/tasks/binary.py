@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy, binary_cross_entropy_with_logits
 
+from ..remembered import IS_RESTORING
 from .elementwise import ElementwiseTask
 from .loss_objects import is_one_of
 from .task import CallLoss, Pick, built_in, is_built_in
@@ -32,11 +33,8 @@ class BinaryTask(ElementwiseTask):
         **kwargs: Any,
     ) -> None:
         super().__init__(name, **kwargs)
-        if self.loss is not None and is_one_of(self.loss, nn.BCELoss, binary_cross_entropy):
-            raise self.error(
-                "its output is logits, but BCELoss takes probabilities. Remove the sigmoid from "
-                "forward, and leave out loss= or pass BCEWithLogitsLoss(reduction='none')."
-            )
+        if not IS_RESTORING.get():
+            self._require_a_loss_on_logits()
         self.pos_weight: Constant | None = None
         if pos_weight is None:
             return
@@ -65,10 +63,19 @@ class BinaryTask(ElementwiseTask):
         if low < 0 or high > 1:
             raise self._not_a_label(low if low < 0 else high, "0 or 1 (or a probability)")
 
+    def _require_a_loss_on_logits(self) -> None:
+        if self._has_logits and is_one_of(self.loss, nn.BCELoss, binary_cross_entropy):
+            raise self.error(
+                "its output is logits, but BCELoss takes probabilities. Remove the sigmoid from "
+                "forward, and leave out loss= or pass BCEWithLogitsLoss(reduction='none')."
+            )
+
     def _has_own_options(self) -> bool:
         return self.pos_weight is not None
 
     def _losses(self, output: Tensor, label: Tensor, pick: Pick, call: CallLoss) -> Tensor:
+        if self.loss is not None:
+            self._require_a_loss_on_logits()
         if self.pos_weight is None:
             return super()._losses(output, label, pick, call)
         weight = self.pos_weight.like(output)

@@ -131,8 +131,6 @@ class Task(RemembersArguments):
             raise self.error(
                 f"where must be a function of the batch. Found {where!r}. For a path, use mask=."
             )
-        if self._is_sliced and "count" in self.metrics:
-            raise self.error("no metric may be named 'count': that key holds a slice's count.")
         self.extras: dict[str, Parts] = {}
         if extras is not None:
             named = self._loss_keywords | self._decode_keywords | self._metric_keywords

@@ -22,6 +22,8 @@ def read_uids(batch: Any, path: Parts, rows: int) -> list[Any]:
         raise ValueError(
             f"The batch has no uid at {show(path)}. {nearest(path, siblings or paths_in(batch))}"
         )
+    if hasattr(uids, "to_numpy"):  # pandas
+        uids = uids.to_numpy()
     if isinstance(uids, (Tensor, np.ndarray)):
         _require_unrounded(uids, path)
         uids = (uids[:, 0] if uids.shape[1:] == (1,) else uids).tolist()
@@ -31,7 +33,12 @@ def read_uids(batch: Any, path: Parts, rows: int) -> list[Any]:
             f"The uid at {show(path)} must hold one id for each of the {rows} rows. Found {found}. "
             "A task whose rows are others, such as nodes or boxes, takes a uid= of its own."
         )
-    return [uid.item() if getattr(uid, "ndim", None) == 0 else uid for uid in uids]
+    uids = [uid.item() if getattr(uid, "ndim", None) == 0 else uid for uid in uids]
+    if float not in set(map(type, uids)):
+        return uids
+    _require_unrounded(np.array([uid for uid in uids if type(uid) is float]), path)
+    # Beside one float, NumPy would round the integers.
+    return [int(uid) if type(uid) is float and uid.is_integer() else uid for uid in uids]
 
 
 def _require_unrounded(uids: Tensor | np.ndarray, path: Parts) -> None:

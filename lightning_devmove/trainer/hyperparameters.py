@@ -18,7 +18,7 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.metric import jit_distributed_available
 from torchmetrics.utilities import data as reductions
 
-from ..remembered import RemembersArguments
+from ..remembered import IS_RESTORING, RemembersArguments
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "lightning_devmove_format"
@@ -88,7 +88,11 @@ def _revived(item: dict[str, Any], weights_only: bool) -> Any:
             "weights-only load refuses. Pass that hyperparameter to load_from_checkpoint, or, if "
             "you trust the file, weights_only=False."
         ) from error
-    return classes[name](*args, **kwargs)
+    token = IS_RESTORING.set(True)
+    try:
+        return classes[name](*args, **kwargs)
+    finally:
+        IS_RESTORING.reset(token)
 
 
 def _replace(value: Any, is_target: Callable[[Any], bool], new: Callable[[Any], Any]) -> Any:

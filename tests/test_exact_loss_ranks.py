@@ -194,7 +194,8 @@ def fit_fsdp(model, by_rank, accumulation, precision="32-true", **options):
 
 class UnroundedUnderFSDP(Sharded):
     def training_step(self, batch):
-        assert batch["n"].dtype is torch.bfloat16  # as without the callback
+        cast = self.trainer.strategy.mixed_precision_config.param_dtype
+        assert batch["n"].dtype is cast  # as without the callback
         loss = self.step(batch) * 0 + self.global_rank
         return {"loss": loss, "sample_size": batch["n"]}
 
@@ -304,6 +305,8 @@ def an_empty_batch_sends_nothing_through_sync_batch_norm():
     ],
 )
 def test_on_two_ranks(check):
+    if check is random_steps_under_fsdp2 and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run FSDP2 on the CPU")
     run_ranks(2, check, timeout=60)
 
 

@@ -159,7 +159,12 @@ class AllKinds(MultiTaskMixin, L.LightningModule):
             elif self.active[name]:
                 outputs[name] = self.body.head(name, self.active[name].select_rows(features))
         if "lm" in outputs:
-            outputs["lm"] = causal_loss(outputs["lm"], batch["lm"])
+            # Over no labels, this mean and its gradient are NaN.
+            labels = batch["lm"][:, 1:]
+            log_probs = (
+                outputs["lm"][:, :-1].log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])
+            )
+            outputs["lm"] = -(log_probs[..., 0] * (labels >= 0)).sum() / (labels >= 0).sum()
         if "penalty" in outputs:
             outputs["penalty"] = outputs["penalty"].square()
         return outputs

@@ -93,6 +93,19 @@ def test_each_way_to_count(count, options, expected):
     assert not gathered.probs and not gathered.uids
 
 
+def test_a_count_that_forward_pops_still_counts():
+    def forward(model, batch):
+        return {"own": F.cross_entropy(batch["x"], batch.pop("y")), "other": torch.zeros(())}
+
+    model, batch = (
+        Small([LossTask("own", "y"), LossTask("other")], forward),
+        {"x": torch.zeros(2, 3), "y": torch.arange(2)},
+    )
+    assert make_trainer().test(model, as_loader(batch))[0]["test/own/loss"] == pytest.approx(
+        np.log(3)
+    )
+
+
 def test_a_mean_over_nothing_gives_no_gradient():
     output, mask = logits(3), torch.zeros(3, dtype=torch.bool)
     mean = (output * mask).sum() / mask.sum()

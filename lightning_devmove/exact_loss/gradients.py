@@ -12,6 +12,7 @@ from torch.autograd.function import BackwardCFunction
 
 from .. import _private
 from ..batches.streams import HostCopy
+from ..trainer.idle_heads import backward_nodes
 from .totals import Number
 
 
@@ -36,22 +37,12 @@ def rescale(parameters: Iterable[Tensor], factor: Number) -> None:
 
 def leaves_of(loss: Tensor) -> list[Tensor]:
     """The tensors in which a backward from `loss` ends."""
-    return [node.variable for node in _nodes_of(loss) if hasattr(node, "variable")]
+    return [node.variable for node in backward_nodes(loss) if hasattr(node, "variable")]
 
 
 def custom_nodes_of(loss: Tensor) -> list[Any]:
     """The steps of its backward that are written in Python, as those with a collective are."""
-    return [node for node in _nodes_of(loss) if isinstance(node, BackwardCFunction)]
-
-
-def _nodes_of(loss: Tensor) -> set[Any]:
-    seen: set[Any] = set()
-    waiting: list[Any] = [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return seen
+    return [node for node in backward_nodes(loss) if isinstance(node, BackwardCFunction)]
 
 
 class EmptyBatchGuard:

@@ -252,6 +252,8 @@ def _read_explicit_counts(
             explicit[number] = before[number]
         elif (found := count.read(batch)) is not None:
             explicit[number] = float(found)
+        elif number in before:  # the step has popped the labels, as before calling a model
+            explicit[number] = before[number]
         elif number in labelled:
             where = "from the function" if count.path is None else f"at {show(count.path)}"
             raise task.error(f"the batch has its label but no count {where}.")

@@ -29,6 +29,28 @@ class _Reach(torch.autograd.Function):
         return (gradients[0], *[None] * ctx.count)
 
 
+def backward_nodes(loss: Tensor) -> set[Any]:
+    """Every step of autograd's way back from `loss`."""
+    seen: set[Any] = set()
+    waiting: list[Any] = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return seen
+
+
+def keep_zero_gradient_zero(mean: Tensor, loss: Tensor) -> None:
+    """Backward from a `mean` over nothing divides 0 by 0. What `loss` shares is left alone."""
+
+    def cleaned(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+        return tuple(None if one is None else one.masked_fill(one.isnan(), 0) for one in gradients)
+
+    for node in backward_nodes(mean) - backward_nodes(loss):
+        if node.name().startswith(("DivBackward", "MulBackward")):
+            node.register_hook(cleaned)
+
+
 class IdleHeads:
     def __init__(self, trainer: Trainer, ranks: Ranks, is_sharded: bool) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module

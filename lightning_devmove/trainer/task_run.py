@@ -23,7 +23,7 @@ from ..tasks.unrounded import Rounding
 from .adapter import loops
 from .adapter.namespaces import is_a, is_users
 from .adapter.patched_trainer import never_skip_evaluation, send_spawn_results_by_file
-from .idle_heads import IdleHeads
+from .idle_heads import IdleHeads, keep_zero_gradient_zero
 from .pipeline import Pipeline
 from .prepared_batch import PreparedBatch
 from .ranks import Ranks
@@ -219,8 +219,13 @@ class TaskRun:
             return loss
         if not self.runs_every_head:
             return self._idle.reach_all(loss)
-        in_step = zip(self.tasks.tasks, self.tasks.sum_by_task(trained != 0))
-        outputs = [losses.outputs.get(task.output) for task, total in in_step if total]
+        outputs = []
+        here, anywhere = (self.tasks.sum_by_task(n != 0) for n in (losses.counts.found, trained))
+        for task, is_active, is_in_step in zip(self.tasks.tasks, here, anywhere):
+            if is_in_step and isinstance(output := losses.outputs.get(task.output), Tensor):
+                outputs.append(output)
+                if not is_active and not task._has_labels:
+                    keep_zero_gradient_zero(output, loss)
         return loss + zero_through(outputs) if outputs else loss
 
     # Called by the Trainer, through the mixin's callback.

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal
 from ..tasks.count import Count
 from ..trainer.adapter import loops
 from ..trainer.adapter.namespaces import Callback, is_users
-from ..trainer.adapter.patched_trainer import never_skip_evaluation
 from ..trainer.multitask_mixin import MultiTaskMixin
 from ..trainer.origins import Origins
 from ..trainer.pipeline import Pipeline, Settings
@@ -121,12 +120,11 @@ class _Run:
     def __init__(self, pipeline: Pipeline, count: Count, is_mean: bool, is_fit: bool) -> None:
         trainer, ranks = pipeline.trainer, Ranks(pipeline.trainer)
         if ranks.count > 1:
-            pipeline.loaders.drops_padding = True
-            never_skip_evaluation(trainer, pipeline.patches)
+            pipeline.count_each_row_once()
         pipeline.origins = Origins()
-        step_count = StepCount(count, pipeline.module, pipeline.origins)
+        step_count = StepCount(count, pipeline.module, pipeline.origins, is_mean)
         self.report = ExactLossReport(trainer, step_count.verify)
-        parts = pipeline, step_count, self.report, ranks, is_mean
+        parts = pipeline, step_count, self.report, ranks
         self.training = Training(*parts) if is_fit else None
         self.evaluation = Evaluation(*parts)
 

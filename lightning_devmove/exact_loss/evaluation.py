@@ -22,20 +22,10 @@ class Evaluation:
     """The totals of one epoch of validation or test, by loader."""
 
     def __init__(
-        self,
-        pipeline: Pipeline,
-        step_count: StepCount,
-        report: ExactLossReport,
-        ranks: Ranks,
-        is_mean: bool,
+        self, pipeline: Pipeline, step_count: StepCount, report: ExactLossReport, ranks: Ranks
     ) -> None:
         self._pipeline, self._trainer = pipeline, pipeline.trainer
-        self._step_count, self._report, self._ranks, self._is_mean = (
-            step_count,
-            report,
-            ranks,
-            is_mean,
-        )
+        self._step_count, self._report, self._ranks = step_count, report, ranks
         self._totals: dict[int, Totals] = defaultdict(Totals)
         self._without_loss: set[int] = set()  # loaders whose step returned something else
         name = "test_step" if self._trainer.testing else "validation_step"
@@ -64,12 +54,12 @@ class Evaluation:
         prepared = self._pipeline.in_hand
         if prepared is None or Pipeline.find(self._trainer) is not self._pipeline:
             return step()  # it belongs to a run within this one
-        count_of = self._step_count.watch(from_loop, given, prepared)
+        totals_of = self._step_count.watch(from_loop, given, prepared)
         output = step()
         if output is None or prepared.loader in self._without_loss:
             return output
         if (loss := _loss_if_returned(output)) is not None:
-            self._totals[prepared.loader] += Totals.of_batch(loss, count_of(output), self._is_mean)
+            self._totals[prepared.loader] += totals_of(loss, output)
             if isinstance(loss, Tensor):
                 self._report.note_dtype(loss.dtype)
         elif not isinstance(output, Mapping) or "loss" in output:

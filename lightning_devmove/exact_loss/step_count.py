@@ -1,4 +1,4 @@
-"""The count of the batch that a step has just had."""
+"""The count of the batch that a step has just had, and the totals of its loss."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..trainer.loaders import WHOLE_BATCH
 from ..trainer.origins import Origins
 from ..trainer.prepared_batch import PreparedBatch
 from . import doubts
-from .totals import Number
+from .totals import Number, Totals
 
 _STALE = (
     "the labels were edited in a way that leaves no trace, such as through `.data`, so their count "
@@ -29,7 +29,8 @@ _INVALID = "a count must be one finite number from 0 up. Found another on the de
 class StepCount:
     """Reads counts from the host's tensors, for as long as those are what the step had."""
 
-    def __init__(self, count: Count, module: nn.Module, origins: Origins) -> None:
+    def __init__(self, count: Count, module: nn.Module, origins: Origins, is_mean: bool) -> None:
+        self.is_mean = is_mean  # or else a step's loss is a sum
         self._count = count
         self._module, self._origins = module, origins
         self._has_seen_sample_size = self._has_counted_rows = self._has_looked_at_labels = False
@@ -38,8 +39,8 @@ class StepCount:
 
     def watch(
         self, from_loop: Any, batch: Any, prepared: PreparedBatch | None
-    ) -> Callable[[Any], Number]:
-        """Call it before the step gets `batch`. The result gives the count from its output."""
+    ) -> Callable[[Number, Any], Totals]:
+        """Call it before the step gets `batch`, and the result with the step's loss and output."""
         self._origins.note(from_loop, batch)  # FSDP casts it once more
         path, padding = self._count.path, () if prepared is None else prepared.padding
         before = ABSENT if path is None else lookup(batch, path)  # the step may pop its labels
@@ -57,7 +58,7 @@ class StepCount:
                 return self._number(found, "what the count function returns")
             return self._rows(batch)
 
-        return count
+        return lambda loss, output: Totals.of_batch(loss, count(output), self.is_mean)
 
     def verify(self) -> None:
         """Raise for what only the device could see. This waits for it."""
@@ -132,15 +133,15 @@ class StepCount:
         """The batch with its tensors' originals, unless one on a device has none."""
         if not self._origins:
             return batch
-        devices = set()
+        are_on_host = []
 
         def original(tensor: Tensor) -> Tensor:
             tensor = self._origins.of(tensor)
-            devices.add(tensor.is_cpu)
+            are_on_host.append(tensor.is_cpu)
             return tensor
 
         on_host = walk(batch, original)
-        if all(devices):
+        if all(are_on_host):
             return on_host
         # A host tensor without dimensions may still be mixed with the device's.
         return walk(batch, lambda tensor: tensor if tensor.ndim else self._origins.of(tensor))

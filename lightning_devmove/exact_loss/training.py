@@ -13,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import _private
 from ..trainer.adapter import loops, steps
-from ..trainer.adapter.namespaces import is_a
 from ..trainer.idle_heads import IdleHeads
 from ..trainer.pipeline import Pipeline
 from ..trainer.ranks import Ranks
@@ -60,22 +59,12 @@ class Training:
     """Weighs the losses of a fit. It works by patches, so the callbacks' order does not matter."""
 
     def __init__(
-        self,
-        pipeline: Pipeline,
-        step_count: StepCount,
-        report: ExactLossReport,
-        ranks: Ranks,
-        is_mean: bool,
+        self, pipeline: Pipeline, step_count: StepCount, report: ExactLossReport, ranks: Ranks
     ) -> None:
         self._pipeline, self._trainer = pipeline, pipeline.trainer
-        self._step_count, self._report, self._ranks, self._is_mean = (
-            step_count,
-            report,
-            ranks,
-            is_mean,
-        )
+        self._step_count, self._report, self._ranks = step_count, report, ranks
         trainer, patches = pipeline.trainer, pipeline.patches
-        self._is_sharded = is_a(trainer.strategy, "FSDPStrategy", "ModelParallelStrategy")
+        self._is_sharded = loops.is_sharded(trainer)
         self.heads = IdleHeads(trainer, ranks, self._is_sharded)
         self._step: _Step | None = None
         self._batch: _Batch | None = None
@@ -126,7 +115,7 @@ class Training:
                 "step, and Lightning repeats only the step's last batch for it. Set "
                 "accumulate_grad_batches=1."
             )
-        count_of = self._step_count.watch(from_loop, given, pipeline.in_hand)
+        totals_of = self._step_count.watch(from_loop, given, pipeline.in_hand)
         output = step()
         batch.returned_none, loss = output is None, _loss_in(output)
         if output is not None and loss is None:
@@ -138,7 +127,7 @@ class Training:
                     "ExactLoss: training_step's loss must be one number. Found shape "
                     f"{list(loss.shape)}."
                 )
-            batch.totals = Totals.of_batch(loss, count_of(output), self._is_mean)
+            batch.totals = totals_of(loss, output)
             self._report.note_dtype(loss.dtype)
         if not is_known_to_be(batch.totals.count, 0):
             return output
@@ -161,7 +150,7 @@ class Training:
             return zero_loss(self._trainer) if has_gradients else None
         accumulation = self._trainer.accumulate_grad_batches  # Lightning divides by it
         # A sum is weighed by 1, or by 0 if it counts for nothing.
-        share = totals.count if self._is_mean else divide(totals.count, totals.count)
+        share = totals.count if self._step_count.is_mean else divide(totals.count, totals.count)
         weight = divide(accumulation * share, divisor)
         if of_step is not None and isinstance(batch.optimizer, torch.optim.LBFGS):
             loss = loss.clone()  # a line search needs the value behind the gradient

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tasks.labels import columns_of
+from ..tasks.labels import columns_of, order_by_column
 from ..tasks.task import Task, is_built_in
 from ..tasks.tensors import to_host_array, untied_sigmoid
 from .batch_scores import Entries
@@ -133,13 +133,6 @@ class Chunk:
         if form is Form.ENLARGED:
             return preds.double() * _ENLARGEMENT, golds.double() * _ENLARGEMENT
         return preds, golds
-
-
-def order_by_column(columns: np.ndarray) -> tuple[np.ndarray, list[int]]:
-    """The entries in the order of their columns, and how many each column has."""
-    sizes = np.bincount(columns)
-    narrow = columns.astype(np.min_scalar_type(len(sizes)), copy=False)  # which sorts by radix
-    return np.argsort(narrow, kind="stable"), sizes.tolist()
 
 
 def take_items(items: Any, index: np.ndarray) -> Any:

@@ -62,8 +62,8 @@ class ColumnMetrics:
             self._update(column, fields[0], fields[1], dict(zip(keywords, fields[2:])))
 
     def export(self) -> Export:
-        for metric in list(self._copies.values())[:1]:
-            self._require_all_in_states(metric)
+        if self._copies:  # they are alike, so one stands for all
+            self._require_all_in_states(next(iter(self._copies.values())))
         states = {c: [part.metric_state for part in parts_of(self._of(c))] for c in self._updated}
         # Copies: a state may be a view of all columns' entries, which pickling would send whole.
         return self._dtype, apply_to_sample(lambda state: state.to("cpu", copy=True), states)

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ..batches.walk import apply_to_sample
 from ..tasks.keywords import keywords_of
+from ..tasks.labels import order_by_column
 from ..tasks.task import Task
 from ..tasks.tensors import to_host_array
-from .chunk import Chunk, order_by_column, take_items
+from .chunk import Chunk, take_items
 from .metric_kinds import Form, unsuited_metric
 
 

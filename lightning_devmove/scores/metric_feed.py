@@ -77,7 +77,8 @@ class MetricFeed:
             self._slice(name).reset()
 
     def add(self, entries: Entries) -> None:
-        if (is_single := tuple(size == 1 for size in entries.shape)) not in self._checked_shapes:
+        is_single = tuple(size == 1 for size in entries.shape)
+        if is_single not in self._checked_shapes:
             self._checked_shapes.add(is_single)
             for name in self._metric_names:
                 if reason := why_unsuited(self._task.metrics[name], self._task, entries.shape):
@@ -89,12 +90,7 @@ class MetricFeed:
         pending, self._pending = self._pending, []
         for batches in self._alike(pending):
             chunk = None if batches[0].values is None else Chunk.join(self._task, batches)
-            # A row's prediction may hide a NaN, as argmax does, but its loss shows it.
-            row_losses = None
-            if chunk is not None and self._task._is_by_row:
-                row_losses = torch.cat(
-                    [one.losses for one in batches if one.losses is not None]
-                ).cpu()
+            row_losses = self._row_losses(batches) if chunk is not None else None
             if chunk is not None:
                 self._slice(None).update(chunk, row_losses)
             if not self._task._is_sliced:
@@ -128,6 +124,12 @@ class MetricFeed:
             require_few_values(self._task, len(self._slices) - len(self._task.slices))
             self._slices[name] = _Slice(self._task, self._metric_names)
         return self._slices[name]
+
+    def _row_losses(self, batches: list[Entries]) -> Tensor | None:
+        """A row's prediction may hide a NaN, as argmax does, but its loss shows it."""
+        if not self._task._is_by_row:
+            return None
+        return torch.cat([one.losses for one in batches if one.losses is not None]).cpu()
 
     def _alike(self, pending: list[Entries]) -> Iterable[list[Entries]]:
         """Those that can be joined. Lengths and class counts vary, and mixup makes labels soft.
@@ -164,8 +166,9 @@ class _Slice:
         if self._seen.diverged:  # some metrics raise at NaN
             columns = np.zeros(len(chunk)) if chunk.columns is None else chunk.columns
             chunk = chunk.take(np.flatnonzero(~np.isin(columns, list(self._seen.diverged))))
-        for metric in self._metrics.values() if len(chunk) else ():
-            metric.update(chunk)
+        if len(chunk):
+            for metric in self._metrics.values():
+                metric.update(chunk)
 
     def export(self) -> SliceState:
         states = {name: metric.export() for name, metric in self._metrics.items()}
@@ -190,9 +193,9 @@ def _runner(task: Task, name: str) -> MetricRunner:
     metric = task.metrics[name]
     if not isinstance(metric, Metric):
         return FunctionMetrics(task, name)
-    return (RankingMetrics if ranks_all_columns_at_once(metric, task) else ColumnMetrics)(
-        task, name
-    )
+    if ranks_all_columns_at_once(metric, task):
+        return RankingMetrics(task, name)
+    return ColumnMetrics(task, name)
 
 
 def _numbers_first(name: str | None) -> tuple[float, str | None]:

@@ -139,11 +139,8 @@ def dims_of_classes(metric: Any) -> int:
     """How many leading dimensions of its value may be by class."""
     if isinstance(metric, classification.MulticlassConfusionMatrix):
         return 2 if type(metric).compute is classification.MulticlassConfusionMatrix.compute else 1
-    is_averaged = isinstance(metric, Metric) and getattr(metric, "average", None) not in (
-        None,
-        "none",
-    )
-    return 0 if is_averaged else 1
+    average = getattr(metric, "average", None) if isinstance(metric, Metric) else None
+    return 1 if average in (None, "none") else 0
 
 
 def classes_to_pad_to(metric: Metric) -> int:

@@ -33,10 +33,7 @@ def split_into_slices(batches: Sequence[Entries], width: int) -> Iterator[SliceE
     row_counts = [entries.shape[0] for entries in batches]
     row_lengths = [math.prod(entries.shape[1:]) for entries in batches]
     places = [entries.places() for entries in batches]
-    first_rows = np.cumsum([0, *row_counts])
-    rows = np.concatenate(
-        [p // max(n, 1) + first for p, n, first in zip(places, row_lengths, first_rows)]
-    )
+    rows = _row_of_each_entry(places, row_counts, row_lengths)
     positions = np.repeat(row_lengths, row_counts) // width
     columns = columns_of(np.concatenate(places), width)
     found = [entries.losses for entries in batches if entries.losses is not None]
@@ -59,11 +56,23 @@ def split_into_slices(batches: Sequence[Entries], width: int) -> Iterator[SliceE
         is_in = np.concatenate([one.masks[name] for one in sliced])
         yield part(name, np.flatnonzero(is_in[rows]), positions[is_in].sum())
     if sliced[0].values is not None:
-        numbers: dict[str | None, int] = {}
-        texts = (text for one in sliced if one.values is not None for text in one.values)
-        by_row = np.array([numbers.setdefault(text, len(numbers)) for text in texts], dtype=np.intp)
-        ends = np.bincount(by_row[rows], minlength=len(numbers)).cumsum()
-        indices = np.split(np.argsort(by_row[rows], kind="stable"), ends[:-1])
-        for text, index, count in zip(numbers, indices, np.bincount(by_row, positions)):
+        values = [value for one in sliced if one.values is not None for value in one.values]
+        number_of = {value: number for number, value in enumerate(dict.fromkeys(values))}
+        by_row = np.array([number_of[value] for value in values], dtype=np.intp)
+        by_entry = by_row[rows]
+        ends = np.bincount(by_entry, minlength=len(number_of)).cumsum()
+        indices = np.split(np.argsort(by_entry, kind="stable"), ends[:-1])
+        for text, index, count in zip(number_of, indices, np.bincount(by_row, positions)):
             if text is not None:
                 yield part(text, index, count)
+
+
+def _row_of_each_entry(
+    places: list[np.ndarray], row_counts: list[int], row_lengths: list[int]
+) -> np.ndarray:
+    """Each argument has an item for each batch. Rows are numbered on from batch to batch."""
+    rows, first_row = [], 0
+    for own_places, row_count, row_length in zip(places, row_counts, row_lengths):
+        rows.append(first_row + own_places // max(row_length, 1))
+        first_row += row_count
+    return np.concatenate(rows)

@@ -132,7 +132,8 @@ class Count:
                 f"must be equally long. Found {lengths or 'no tensor'}. Pass count: the path of "
                 "the labels, or a function of the batch."
             )
-        return float(*paths)
+        (row_count,) = paths
+        return float(row_count)
 
     def _error(self, message: str) -> ValueError:
         return ValueError(f"{self._owner}: {message}")

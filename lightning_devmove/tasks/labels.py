@@ -202,6 +202,13 @@ def columns_of(index: np.ndarray, width: int) -> np.ndarray:
     return index - index // width * width  # several times faster than `%`
 
 
+def order_by_column(columns: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """The entries in the order of their columns, and how many each column has."""
+    sizes = np.bincount(columns)
+    narrow = columns.astype(np.min_scalar_type(len(sizes)), copy=False)  # which sorts by radix
+    return np.argsort(narrow, kind="stable"), sizes.tolist()
+
+
 def index_of(mask: Tensor, count: int) -> Tensor:
     """The flat places where `mask` is true. Knowing their `count` spares the sync."""
     if mask.is_cpu:

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .labels import Labels
+from .labels import Labels, order_by_column
 from .task import Task
-from .tensors import at_least_float32, to_device
+from .tensors import at_least_float32, operation_name, to_device
 
 _ELEMENTWISE = frozenset(
     """
@@ -64,8 +64,8 @@ def _by_column(
     function: Callable[..., Any],
     tensors: tuple[Tensor, ...],
 ) -> Tensor:
-    order = np.argsort(labels.columns(), kind="stable")
-    sizes = [size for size in labels.found.tolist() if size]
+    order, sizes = order_by_column(labels.columns())
+    sizes = [size for size in sizes if size]
 
     def split(tensor: Tensor) -> tuple[Tensor, ...]:
         return tensor.index_select(0, to_device(order, tensor.device)).split(sizes)
@@ -124,9 +124,7 @@ class _OnlyElementwise(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        # A property arrives as its descriptor's `__get__`.
-        named = getattr(func, "__self__", func) if func.__name__ == "__get__" else func
-        name = getattr(named, "__name__", "").strip("_")
+        name = operation_name(func).strip("_")
         given = [*args, *kwargs.values()]
         given += [item for value in given if isinstance(value, (list, tuple)) for item in value]
         if name in _READ_NO_ENTRIES or not any(map(self.has_seen, given)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,12 @@ _TAIL_START = 23.0
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if kind_of(device) == "mps" else torch.float64
+
+
+def operation_name(func: Callable[..., Any]) -> str:
+    """The name of what `__torch_function__` is given. A property arrives as its `__get__`."""
+    named = getattr(func, "__self__", func) if func.__name__ == "__get__" else func
+    return getattr(named, "__name__", "")
 
 
 def plain(tensor: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..batches.paths import Parts, show
 from ..batches.walk import apply_to_sample, tensors_in
+from .tensors import operation_name
 
 _READ_NO_VALUES = frozenset({"shape", "device", "dtype", "ndim", "size", "dim", "numel", "__len__"})
 
@@ -46,9 +47,7 @@ class Unrounded(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        # A property arrives as its descriptor's `__get__`.
-        named = getattr(func, "__self__", func) if func.__name__ == "__get__" else func
-        if getattr(named, "__name__", "") not in _READ_NO_VALUES:
+        if operation_name(func) not in _READ_NO_VALUES:
             args, kwargs = apply_to_sample(self._exact, (args, kwargs))
         return func(*args, **(kwargs or {}))
 

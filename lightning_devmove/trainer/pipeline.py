@@ -24,7 +24,7 @@ from ..patches import Patches
 from .adapter import loops
 from .adapter.batch_hooks import AFTER, BEFORE, HOOKS, TRANSFER
 from .adapter.namespaces import is_users
-from .adapter.patched_trainer import PatchedTrainer
+from .adapter.patched_trainer import PatchedTrainer, never_skip_evaluation
 from .hook_effects import HookWatch
 from .loaders import Loaders
 from .origins import Origins, keeping_versions
@@ -150,6 +150,11 @@ class Pipeline:
     def only_watches(self) -> bool:
         """ExactLoss alone leaves casting and moving to Lightning, so that no step sees a change."""
         return all(settings.weighs_loss for settings in self.members.values())
+
+    def count_each_row_once(self) -> None:
+        """On several ranks, drop the rows that samplers repeat. That may leave a rank with none."""
+        self.loaders.drops_padding = True
+        never_skip_evaluation(self.trainer, self.patches)
 
     def process_dataloader(self, loader: Any) -> Any:
         return self.loaders.process(loader)

@@ -21,8 +21,8 @@ from ..tasks.losses import TaskLosses
 from ..tasks.task_set import TaskSet
 from ..tasks.unrounded import Rounding
 from .adapter import loops
-from .adapter.namespaces import is_a, is_users
-from .adapter.patched_trainer import never_skip_evaluation, send_spawn_results_by_file
+from .adapter.namespaces import is_users
+from .adapter.patched_trainer import send_spawn_results_by_file
 from .idle_heads import IdleHeads, keep_zero_gradient_zero
 from .pipeline import Pipeline
 from .prepared_batch import PreparedBatch
@@ -58,7 +58,7 @@ class TaskRun:
         self._trainer, self._pipeline = trainer, pipeline
         self.module: Any = module
         self.ranks = Ranks(trainer)
-        self.runs_every_head = is_a(trainer.strategy, "FSDPStrategy", "ModelParallelStrategy")
+        self.runs_every_head = loops.is_sharded(trainer)
         self.prepared: PreparedBatch | None = None
         self.current: CurrentBatch | None = None
         self.scores: BatchScores | None = None
@@ -72,8 +72,7 @@ class TaskRun:
         self._stages_with_labels: set[str] = set()
         self._may_have_forgotten_to_gather = True
         if self.ranks.count > 1:
-            pipeline.loaders.drops_padding = True
-            never_skip_evaluation(trainer, pipeline.patches)
+            pipeline.count_each_row_once()
         send_spawn_results_by_file(trainer)
 
     @staticmethod
@@ -92,10 +91,11 @@ class TaskRun:
     # Called by the pipeline.
 
     def label_paths(self) -> dict[Parts, str]:
+        """Without the labels of a task that has a `count`, which may be made after the transfer."""
         return {
             literal(path): f"the {'label' if task._has_labels else 'count'} of task {task.name!r}"
             for path, task in self.tasks.label_paths()
-            if task.count is None or not task._has_labels  # or it may be made in any later step
+            if task.count is None or not task._has_labels
         }
 
     def exact_paths(self) -> tuple[Parts, ...]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+from .namespaces import is_a
+
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
     from lightning.pytorch.utilities import CombinedLoader
@@ -81,6 +83,10 @@ def spawns_processes(trainer: Trainer) -> bool:
     """Whether the run happens in processes whose callbacks never come back."""
     launcher = trainer.strategy.launcher
     return any(cls.__name__ == "_MultiProcessingLauncher" for cls in type(launcher).__mro__)
+
+
+def is_sharded(trainer: Trainer) -> bool:
+    return is_a(trainer.strategy, "FSDPStrategy", "ModelParallelStrategy")
 
 
 def has_static_graph(trainer: Trainer) -> bool:

@@ -144,6 +144,16 @@ def one_collective_a_step():
     assert calls(ExactLoss("y")) == calls() + 2
 
 
+def loaders_of_unequal_lengths():
+    by_rank = make_batches(1, 6, 2, 5, 3), make_batches(4, 0, 7, seed=1)
+    for options in ({}, {"max_steps": 2}):
+        with pytest.raises(ValueError, match=r"equally many training batches\. Found from 3 to 5"):
+            fit_ddp(Model(), by_rank, 2, **options)
+    for options, length in (({"limit_train_batches": 3}, 3), ({"max_steps": 1}, 2)):
+        fit_ddp(model := Model(), by_rank, 2, **options)
+        assert_exact(model, in_steps(2, *(batches[:length] for batches in by_rank)))
+
+
 def repeated_rows():
     def loader(rows, size):
         sampler = DistributedSampler(rows, 2, rank(), shuffle=False)
@@ -297,6 +307,7 @@ def an_empty_batch_sends_nothing_through_sync_batch_norm():
         sparse_gradients_a_line_search_and_a_static_graph,
         gradients_that_are_averaged_within_a_step,
         one_collective_a_step,
+        loaders_of_unequal_lengths,
         repeated_rows,
         an_empty_batch_sends_nothing_through_sync_batch_norm,
         an_engine_that_accumulates,

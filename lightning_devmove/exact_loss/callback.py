@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -90,6 +91,7 @@ class ExactLoss(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := _Run.of(Pipeline.find(trainer)):
+            _require_equally_many_batches(trainer)
             run.report.start_training_epoch()
 
     def on_before_optimizer_step(
@@ -150,3 +152,19 @@ def _check(trainer: Trainer, module: LightningModule, stage: str) -> None:
     if stage == "fit" and has_default_step:
         raise RuntimeError(GATHERING_BESIDE_EXACT_LOSS)
     refuse_unsupported(trainer, "ExactLoss", has_idle_heads=False)
+
+
+def _require_equally_many_batches(trainer: Trainer) -> None:
+    """Or the ranks with more would wait for ever for the others' gradients."""
+    ranks = Ranks(trainer)
+    on_first = ranks.gather(trainer.num_training_batches)
+    lengths = ranks.from_first(lambda: on_first)
+    if math.inf in lengths or len(set(lengths)) == 1:  # a stream's length is not known
+        return
+    batches_left = (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
+    if trainer.max_steps < 0 or batches_left >= min(lengths):
+        raise ValueError(
+            f"ExactLoss: every rank must have equally many training batches. Found from "
+            f"{min(lengths)} to {max(lengths)}. Use a DistributedSampler, or set "
+            f"limit_train_batches={min(lengths)}."
+        )

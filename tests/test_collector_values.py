@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import json
 import os
 import re
 import tracemalloc
@@ -220,3 +221,16 @@ def test_the_wide_table_refuses_to_merge_different_rows():
     with pytest.raises(ValueError, match="'y' has no golds"):
         collector.to_wide_pandas("golds", "y")
     assert collector.to_wide_pandas(names="atoms").index.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("shapes", [[(1001,)] * 2, [(3,), (1001,)], [(40, 30)] * 2])
+def test_a_long_array_is_whole_in_the_long_tables_csv(shapes):
+    generator = torch.Generator().manual_seed(0)
+    values = [torch.randn(shape, generator=generator) for shape in shapes]
+    table = keep(values).to_pandas()
+    table.to_csv("long.csv")
+    assert json.loads(pd.read_csv("long.csv")["value"].iloc[-1]) == values[-1].tolist()
+    cell = table["value"].iloc[-1]
+    assert isinstance(cell, np.ndarray)
+    assert type(cell.max()) is np.float32
+    assert type(cell * 2) is np.ndarray

@@ -16,6 +16,21 @@ if TYPE_CHECKING:
 _MOST_EXACT_IN_A_FLOAT = 2**53
 
 
+class _LongArray(np.ndarray):
+    """`to_csv` writes a cell's `str`, in which NumPy puts "..." for a long array's middle."""
+
+    def __str__(self) -> str:
+        return str(self.tolist())
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()]  # what is computed from it is a plain array or number
+
+
+def array_cell(array: np.ndarray) -> np.ndarray:
+    """`array`, as a cell that a CSV holds whole."""
+    return array.view(_LongArray) if array.size > np.get_printoptions()["threshold"] else array
+
+
 def long_frame(frames: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     """One below the other, with their names in a "task" column."""
     import pandas as pd

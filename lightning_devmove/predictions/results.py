@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .arrays import exact_array
-from .frames import long_frame, wide_frame
+from .frames import array_cell, long_frame, wide_frame
 from .repeats import in_order
 from .table import Column, Ragged, Table, join, take_rows
 
@@ -194,6 +194,6 @@ def _for_users(column: Column) -> Any:
 
 def _cells(values: Any) -> Any:
     if isinstance(values, torch.Tensor):
-        return values.numpy() if values.ndim == 1 else list(values.numpy())
-    cells = (row.numpy() if isinstance(row, torch.Tensor) else row for row in values)
+        return values.numpy() if values.ndim == 1 else [array_cell(row) for row in values.numpy()]
+    cells = (array_cell(row.numpy()) if isinstance(row, torch.Tensor) else row for row in values)
     return np.fromiter(cells, object, len(values))  # or integers beside a None would be floats

@@ -14,7 +14,7 @@ import torch
 import lightning_devmove
 from lightning_devmove import BinaryTask, MultiTaskMixin, PredictionCollector
 
-from .tasks import Ours, Plain, Vectorised, holey
+from .tasks import Plain, holey
 from .timing import QUIET, print_table, show_time, start
 
 BATCH = 1024
@@ -54,33 +54,6 @@ def collecting():
     )
 
 
-class Stopwatch(L.Callback):
-    def on_train_epoch_start(self, trainer, module):
-        self.began = time.perf_counter()
-
-    def on_train_epoch_end(self, trainer, module):
-        step = torch.tensor((time.perf_counter() - self.began) / trainer.num_training_batches)
-        trainer.callback_metrics["step"] = step.minimum(trainer.callback_metrics.get("step", step))
-
-
-def two_ranks():
-    rows = []
-    for columns in (12, 617):
-        batches = [{"x": torch.rand(128, 1024), "y": holey(128, columns, 0.71)}] * 120
-        steps = []
-        for model_type in (Ours, Vectorised):
-            options = QUIET | {"devices": 2, "max_epochs": 4, "strategy": "ddp_fork"}
-            trainer = L.Trainer(**options, accelerator="cpu", callbacks=[Stopwatch()])
-            trainer.fit(model_type(1024, 512, columns), torch.utils.data.DataLoader(batches, None))
-            steps.append(trainer.callback_metrics["step"].item())
-        rows.append([columns, *map(show_time, steps), f"{steps[1] / steps[0]:.2f}x"])
-    print_table(
-        "A training step on two gloo ranks",
-        ["Columns", "Ours", "Vectorised, inexact", "Against it"],
-        rows,
-    )
-
-
 def importing():
     compileall.compile_dir(lightning_devmove.__path__[0], quiet=1)  # as pip does on installing
     code = "import time, lightning; began = time.perf_counter(); import lightning_devmove; "
@@ -92,5 +65,4 @@ def importing():
 if __name__ == "__main__":
     start()
     collecting()
-    two_ranks()
     importing()

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import collate
@@ -35,6 +36,22 @@ def map_sparse_values(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> T
     """The public `values` wants a coalesced tensor, and coalescing waits for the device."""
     values = function(tensor._values())
     return torch.sparse_coo_tensor(tensor._indices(), values, tensor.shape, check_invariants=False)
+
+
+def has_entries(gradient: Tensor) -> bool:
+    """False of a sparse one without any row. This does not wait for the device."""
+    return not gradient.is_sparse or gradient._nnz() > 0
+
+
+def call_at_end_of_backward(action: Callable[[], None]) -> None:
+    """From within one. Such actions run in order, and DDP's wait for the ranks is one of them."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+def broadcast_buffers_if_due(model: DistributedDataParallel) -> None:
+    if model.will_sync_module_buffers():
+        model._sync_buffers()
+        model.require_forward_param_sync = False
 
 
 def flat_parameters(model: nn.Module) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,26 @@ class Patches:
         else:
             self.on_undo(lambda: attributes.pop(name, None))
         attributes[name] = value
+
+    def set_weakly(self, target: Any, name: str, value: Any) -> None:
+        """For an attribute that `target` has already. This does not keep it alive."""
+        previous = getattr(target, name)
+        self.on_undo_if_alive(target, lambda alive: setattr(alive, name, previous))
+        setattr(target, name, value)
+
+    def call_before(self, target: Any, name: str, action: Callable[[], Any]) -> None:
+        stock = getattr(target, name)
+
+        def preceded(*args: Any, **kwargs: Any) -> Any:
+            action()
+            return stock(*args, **kwargs)
+
+        self.set(target, name, preceded)
+
+    def on_undo_if_alive(self, target: Any, action: Callable[[Any], Any]) -> None:
+        """For loaders and their parts, which a Trainer may replace in each epoch."""
+        held = weakref.ref(target)
+        self.on_undo(lambda: None if (alive := held()) is None else action(alive))
 
     def on_undo(self, action: Callable[[], Any]) -> None:
         self._undo.append(action)

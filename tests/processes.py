@@ -57,3 +57,7 @@ def _run(rank, count, port, folder, function, args):
     except BaseException:
         outcome = False, traceback.format_exc()
     torch.save(outcome, Path(folder, str(rank)))
+
+
+def rank():
+    return int(os.environ["LOCAL_RANK"])

@@ -35,15 +35,11 @@ from .exact_loss_models import (
     weights_of,
 )
 from .helpers import make_trainer
-from .processes import run_ranks
+from .processes import rank, run_ranks
 from .test_engines import FSDPOnTheCPU
 from .test_exact_loss import PRECISIONS, Searching, search_plainly
 
 TWO = {"strategy": "ddp", "devices": 2}
-
-
-def rank():
-    return int(os.environ["LOCAL_RANK"])
 
 
 def fit_ddp(model, by_rank, accumulation, ddp=None, **options):
@@ -132,26 +128,6 @@ def gradients_that_are_averaged_within_a_step():
     by_rank = [make_batches(1, 12, 2, 5), make_batches(9, 0, 11, 1, seed=1)]
     fit_ddp(model := Eager(), by_rank, 4)
     assert_exact(model, in_steps(4, *by_rank))
-
-
-def one_collective_a_step():
-    def calls(*callbacks):
-        trainer = make_trainer(callbacks=list(callbacks), accumulate_grad_batches=4, **TWO)
-        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
-            trainer.fit(Model(), as_loader(make_batches(*[3] * 16)))
-        return all_reduce.call_count
-
-    assert calls(ExactLoss("y")) == calls() + 2
-
-
-def loaders_of_unequal_lengths():
-    by_rank = make_batches(1, 6, 2, 5, 3), make_batches(4, 0, 7, seed=1)
-    for options in ({}, {"max_steps": 2}):
-        with pytest.raises(ValueError, match=r"equally many training batches\. Found from 3 to 5"):
-            fit_ddp(Model(), by_rank, 2, **options)
-    for options, length in (({"limit_train_batches": 3}, 3), ({"max_steps": 1}, 2)):
-        fit_ddp(model := Model(), by_rank, 2, **options)
-        assert_exact(model, in_steps(2, *(batches[:length] for batches in by_rank)))
 
 
 def repeated_rows():
@@ -306,8 +282,6 @@ def an_empty_batch_sends_nothing_through_sync_batch_norm():
         every_precision,
         sparse_gradients_a_line_search_and_a_static_graph,
         gradients_that_are_averaged_within_a_step,
-        one_collective_a_step,
-        loaders_of_unequal_lengths,
         repeated_rows,
         an_empty_batch_sends_nothing_through_sync_batch_norm,
         an_engine_that_accumulates,

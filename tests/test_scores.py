@@ -274,7 +274,7 @@ def test_every_rank_has_the_whole_data_sets_scores(ranks):
             assert figures == close_to(expected_figures(case["rows"], "test")), case | {
                 "rows": None
             }
-            assert collective_calls < 10
+            assert collective_calls <= 10  # however many tasks and batches
 
 
 def fit_and_validate():

@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler
 
 from ..patches import Patches
 from .randomness import seed_of, seeded
-from .sampler_padding import drop_padding
+from .sampler_padding import drop_padding, is_plain
 from .source import (
     LoaderEpoch,
     Share,
@@ -95,9 +95,7 @@ class Sharder:
 def _is_plain(batches: Any, loader: Any) -> bool:
     """Whether the batch sampler only cuts its sampler's rows into equal parts."""
     is_loaders_own = loader.batch_size is not None
-    return isinstance(batches, BatchSampler) and (
-        is_loaders_own or type(batches).__iter__ is BatchSampler.__iter__
-    )
+    return is_plain(batches) or (is_loaders_own and isinstance(batches, BatchSampler))
 
 
 def _kept(batch: Any) -> Any:

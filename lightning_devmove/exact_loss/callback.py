@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,7 +11,6 @@ from ..trainer.adapter.namespaces import Callback, is_users
 from ..trainer.multitask_mixin import MultiTaskMixin
 from ..trainer.origins import Origins
 from ..trainer.pipeline import Pipeline, Settings
-from ..trainer.ranks import Ranks
 from ..trainer.task_run import GATHERING_BESIDE_EXACT_LOSS
 from ..trainer.unsupported import refuse_unsupported
 from .evaluation import Evaluation
@@ -91,7 +89,6 @@ class ExactLoss(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := _Run.of(Pipeline.find(trainer)):
-            _require_equally_many_batches(trainer)
             run.report.start_training_epoch()
 
     def on_before_optimizer_step(
@@ -120,15 +117,13 @@ class _Run:
     """The parts of one fit, validate or test. The pipeline holds them, so the callback pickles."""
 
     def __init__(self, pipeline: Pipeline, count: Count, is_mean: bool, is_fit: bool) -> None:
-        trainer, ranks = pipeline.trainer, Ranks(pipeline.trainer)
-        if ranks.count > 1:
-            pipeline.count_each_row_once()
+        trainer, lockstep = pipeline.trainer, pipeline.keep_in_step()
+        lockstep.repeats.can_halve_batch = True
         pipeline.origins = Origins()
         step_count = StepCount(count, pipeline.module, pipeline.origins, is_mean)
         self.report = ExactLossReport(trainer, step_count.verify)
-        parts = pipeline, step_count, self.report, ranks
-        self.training = Training(*parts) if is_fit else None
-        self.evaluation = Evaluation(*parts)
+        self.training = Training(pipeline, step_count, self.report, lockstep) if is_fit else None
+        self.evaluation = Evaluation(pipeline, step_count, self.report, lockstep.ranks)
 
     @staticmethod
     def of(pipeline: Pipeline | None) -> _Run | None:
@@ -152,19 +147,3 @@ def _check(trainer: Trainer, module: LightningModule, stage: str) -> None:
     if stage == "fit" and has_default_step:
         raise RuntimeError(GATHERING_BESIDE_EXACT_LOSS)
     refuse_unsupported(trainer, "ExactLoss", has_idle_heads=False)
-
-
-def _require_equally_many_batches(trainer: Trainer) -> None:
-    """Or the ranks with more would wait for ever for the others' gradients."""
-    ranks = Ranks(trainer)
-    on_first = ranks.gather(trainer.num_training_batches)
-    lengths = ranks.from_first(lambda: on_first)
-    if math.inf in lengths or len(set(lengths)) == 1:  # a stream's length is not known
-        return
-    batches_left = (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
-    if trainer.max_steps < 0 or batches_left >= min(lengths):
-        raise ValueError(
-            f"ExactLoss: every rank must have equally many training batches. Found from "
-            f"{min(lengths)} to {max(lengths)}. Use a DistributedSampler, or set "
-            f"limit_train_batches={min(lengths)}."
-        )

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..trainer.adapter import steps
 from ..trainer.loaders import loader_names
 from ..trainer.pipeline import Pipeline
-from ..trainer.ranks import Ranks
+from ..trainer.ranks import Meeting, Ranks
 from .report import ExactLossReport
 from .step_count import StepCount
 from .totals import Number, Totals
@@ -43,7 +43,7 @@ class Evaluation:
             table[loader, :3] = float(totals.loss), float(totals.count), 1
         table[list(self._without_loss), 3] = 1
         self.start_epoch()
-        rows = zip(names, self._ranks.sum(table).tolist())
+        rows = zip(names, self._ranks.sum(Meeting.EVALUATION_SCORES, table).tolist())
         return {
             name: Totals(loss, count)
             for name, (loss, count, has_loss, has_other) in rows

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..tasks.tensors import widest_float
-from ..trainer.ranks import Ranks
+from ..trainer.ranks import Meeting, Ranks
 
 # A float is known on the host. A tensor has no dimensions, and is never read during a step.
 Number = float | Tensor
@@ -53,6 +52,9 @@ class Totals:
             return other
         return Totals(self.loss + other.loss, self.count + other.count)
 
+    def times(self, share: float) -> Totals:
+        return self if share == 1 else Totals(self.loss * share, self.count * share)
+
     def mean(self) -> Number:
         """NaN if nothing was counted."""
         return math.nan if is_known_to_be(self.count, 0) else self.loss / self.count
@@ -62,7 +64,8 @@ class Totals:
         if ranks.count == 1:
             return self
         if device.type == "cpu":
-            return Totals(*ranks.sum(np.array([float(self.loss), float(self.count)])).tolist())
+            own = [float(self.loss), float(self.count)]
+            return Totals(*ranks.sum(Meeting.EXACT_LOSS, own).tolist())
         return self._over_devices(ranks, device)
 
     def _over_devices(self, ranks: Ranks, device: torch.device) -> Totals:
@@ -70,7 +73,7 @@ class Totals:
         dist.all_reduce(both)
         # If every host knows its count, they all learn the sum, and can pass over an empty step.
         own = math.nan if isinstance(self.count, Tensor) else self.count
-        (count,) = ranks.sum(np.array([own])).tolist()
+        (count,) = ranks.sum(Meeting.EXACT_LOSS, [own]).tolist()
         return Totals(both[0], both[1] if math.isnan(count) else count)
 
 

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import _private
 from ..trainer.adapter import loops, steps
-from ..trainer.idle_heads import IdleHeads
+from ..trainer.adapter.steps import loss_in, with_loss
+from ..trainer.idle_heads import zero_loss
+from ..trainer.lockstep import Lockstep
 from ..trainer.pipeline import Pipeline
-from ..trainer.ranks import Ranks
 from .divisor import better_guess, first_guess
 from .gradients import EmptyBatchGuard, custom_nodes_of, leaves_of, parameters_of, rescale
-from .idle import idle_loss, zero_loss
 from .report import ExactLossReport
 from .step_count import StepCount
 from .totals import Number, Totals, divide, is_known_to_be
@@ -41,6 +41,7 @@ class _Batch:
         is_first: Whether Lightning clears the gradients before its backward.
         is_last: Whether the optimizer steps after it.
         calls: How often the optimizer has run its step.
+        share: How much of it counts: half, if it holds its one real row twice.
         totals: Its loss and count, from the step's return until it is weighed.
         of_step: After the step's last batch, the totals over all batches and ranks.
     """
@@ -49,7 +50,7 @@ class _Batch:
     is_first: bool
     is_last: bool
     calls: int = 0
-    returned_none: bool = False
+    share: float = 1.0
     totals: Totals | None = None
     of_step: Totals | None = None
     guard: EmptyBatchGuard | None = None
@@ -59,13 +60,13 @@ class Training:
     """Weighs the losses of a fit. It works by patches, so the callbacks' order does not matter."""
 
     def __init__(
-        self, pipeline: Pipeline, step_count: StepCount, report: ExactLossReport, ranks: Ranks
+        self, pipeline: Pipeline, step_count: StepCount, report: ExactLossReport, lockstep: Lockstep
     ) -> None:
         self._pipeline, self._trainer = pipeline, pipeline.trainer
-        self._step_count, self._report, self._ranks = step_count, report, ranks
+        self._step_count, self._report = step_count, report
+        self._lockstep, self._ranks, self.heads = lockstep, lockstep.ranks, lockstep.heads
         trainer, patches = pipeline.trainer, pipeline.patches
         self._is_sharded = loops.is_sharded(trainer)
-        self.heads = IdleHeads(trainer, ranks, self._is_sharded)
         self._step: _Step | None = None
         self._batch: _Batch | None = None
         self._set_aside: list[tuple[Tensor, Tensor]] = []
@@ -83,26 +84,22 @@ class Training:
         trainer = self._trainer
         if loops.skips_backward(trainer):
             return run()
-        self.heads.list_parameters()
         while self._set_aside:
             parameter, gradient = self._set_aside.pop()
             parameter.grad = gradient.to(parameter.device)
         is_first = index % trainer.accumulate_grad_batches == 0
-        if self._step is None and not is_first:
-            optimizer.zero_grad()  # the loader gave None for the batch that would have done it
         self._batch = batch = _Batch(optimizer, is_first, not loops.is_accumulating(trainer))
         try:
             outputs = run()
         finally:
             self._batch = None
-            self.heads.forget_stand_in()
             if batch.guard is not None:
                 batch.guard.stop()
         if batch.is_last:
             self._step = None
         if batch.of_step is not None:
             self._report.end_step(batch.of_step)
-        return {} if batch.returned_none else outputs
+        return outputs
 
     def _run_step(self, step: Callable[[], Any], from_loop: Any, given: Any) -> Any:
         batch, pipeline = self._batch, self._pipeline
@@ -116,8 +113,7 @@ class Training:
                 "accumulate_grad_batches=1."
             )
         totals_of = self._step_count.watch(from_loop, given, pipeline.in_hand)
-        output = step()
-        batch.returned_none, loss = output is None, _loss_in(output)
+        loss = loss_in(output := self._lockstep.run_step(step))
         if output is not None and loss is None:
             return output  # Lightning says what is wrong with it
         batch.totals = Totals()
@@ -127,20 +123,30 @@ class Training:
                     "ExactLoss: training_step's loss must be one number. Found shape "
                     f"{list(loss.shape)}."
                 )
-            batch.totals = totals_of(loss, output)
+            batch.share = 0.5 if pipeline.in_hand and pipeline.in_hand.real_rows else 1.0
+            batch.totals = totals_of(loss, output).times(batch.share)
             self._report.note_dtype(loss.dtype)
-        if not is_known_to_be(batch.totals.count, 0):
-            return output
-        if output is None and not self.heads.is_wrapped():
-            return None
-        return _with_loss(output, idle_loss(self._trainer, self.heads, loss, self._is_sharded))
+        is_idle = is_known_to_be(batch.totals.count, 0)
+        if is_idle and self.heads.is_wrapped():
+            loss = self._idle_loss(loss)
+        elif is_idle and loss is not None:
+            loss = loss.detach().requires_grad_()  # on its own, it goes back through nothing
+        return None if loss is None else with_loss(output, self.heads.reach_parameters(loss))
+
+    def _idle_loss(self, loss: Tensor | None) -> Tensor:
+        """One of several processes takes part in every collective, though it count nothing."""
+        if loss is not None and loss.grad_fn is not None:
+            return loss
+        way_out = 'compute its loss and return {"loss": loss, "sample_size": 0}'
+        self.heads.require_no_graph_is_needed(way_out)
+        return zero_loss(self._trainer) if loss is None else loss.detach().requires_grad_()
 
     def _weigh(self, output: Any) -> Any:
         batch = self._batch
         if batch is None or batch.totals is None:
             return output
         totals, batch.totals = batch.totals, None
-        loss = _loss_in(output)
+        loss = loss_in(output)
         if loss is not None:
             batch.guard = self._guard_if_it_may_be_empty(batch, loss, totals.count)
         divisor, of_step = self._add_to_step(batch, totals)
@@ -149,8 +155,9 @@ class Training:
             has_gradients = of_step is not None and not is_known_to_be(of_step.count, 0)
             return zero_loss(self._trainer) if has_gradients else None
         accumulation = self._trainer.accumulate_grad_batches  # Lightning divides by it
-        # A sum is weighed by 1, or by 0 if it counts for nothing.
-        share = totals.count if self._step_count.is_mean else divide(totals.count, totals.count)
+        # A sum is weighed by its share, or by 0 if it counts for nothing.
+        is_mean = self._step_count.is_mean
+        share = totals.count if is_mean else divide(batch.share * totals.count, totals.count)
         weight = divide(accumulation * share, divisor)
         if of_step is not None and isinstance(batch.optimizer, torch.optim.LBFGS):
             loss = loss.clone()  # a line search needs the value behind the gradient
@@ -160,7 +167,7 @@ class Training:
         # Only the gradient is weighed. Hooks and loggers get the value that the step returned.
         if loss.requires_grad and (batch.guard is not None or not is_known_to_be(weight, 1)):
             loss.register_hook(partial(_begin_backward, weight, batch.guard))
-        return _with_loss(output, loss)
+        return with_loss(output, loss)
 
     def _guard_if_it_may_be_empty(
         self, batch: _Batch, loss: Tensor, count: Number
@@ -168,7 +175,7 @@ class Training:
         # On the host, an empty batch of a process on its own has been cut off from the model.
         if not isinstance(count, Tensor) and (count or not self.heads.is_wrapped()):
             return None
-        collectives = custom_nodes_of(loss) if self._has_sync_batch_norm else []
+        collectives = custom_nodes_of(loss) if self.heads.has_sync_batch_norm else []
         return EmptyBatchGuard(count, self._leaves(batch, loss), collectives)
 
     def _add_to_step(self, batch: _Batch, totals: Totals) -> tuple[Number, Totals | None]:
@@ -236,11 +243,6 @@ class Training:
         )
 
     @cached_property
-    def _has_sync_batch_norm(self) -> bool:
-        parts = self._trainer.lightning_module.modules()
-        return self._ranks.count > 1 and any(isinstance(part, nn.SyncBatchNorm) for part in parts)
-
-    @cached_property
     def _flat_parameters(self) -> list[Tensor]:
         assert self._trainer.strategy.model is not None
         return _private.flat_parameters(self._trainer.strategy.model)
@@ -250,13 +252,3 @@ def _begin_backward(weight: Number, guard: EmptyBatchGuard | None, gradient: Ten
     if guard is not None:
         guard.start()
     return (gradient * weight).to(gradient)
-
-
-def _loss_in(output: Any) -> Tensor | None:
-    loss = output.get("loss") if isinstance(output, Mapping) else output
-    return loss if isinstance(loss, Tensor) else None
-
-
-def _with_loss(output: Any, loss: Tensor) -> Any:
-    """Lightning makes a plain dict of any mapping, so nothing is lost by doing it here."""
-    return {**output, "loss": loss} if isinstance(output, Mapping) else loss

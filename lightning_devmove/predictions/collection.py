@@ -15,6 +15,7 @@ from ..tasks.alignment import outputs_by_key
 from ..trainer.adapter import loops
 from ..trainer.loaders import loader_names
 from ..trainer.pipeline import Pipeline
+from ..trainer.ranks import Meeting
 from ..trainer.task_run import TaskRun
 from . import runs
 from .extract import all_rows, extra_column, labelled_rows
@@ -70,7 +71,7 @@ class Collection:
         batch = batch if gathered is None else gathered.batch  # the step may have reordered it
         self._watch.require_same_order(prepared.batch, batch)
         row_ids = self._ids[prepared.loader]
-        row_ids.begin_batch(batch, prepared.index)
+        row_ids.begin_batch(batch, prepared.index, prepared.has_lost_repeat)
         ids_by_path: dict[Parts | None, Table] = {}
         for name, is_active, table in self._extract(step_output, batch):
             count = len(next(iter(table.values())) if is_active is None else is_active)
@@ -100,11 +101,15 @@ class Collection:
     def _results(self, collector_id: str) -> Results:
         ranks, store = self._run.ranks, self._store
         if not isinstance(store, DiskStore):
-            by_rank = ranks.gather(store.join()) or []
+            by_rank = ranks.gather(Meeting.PREDICTIONS, store.join()) or []
             tables = {n: [rank[n] for rank in by_rank if n in rank] for n in self._columns}
             return Results(self._manifest({n for n in tables if tables[n]}), tables.__getitem__)
         store.write()
-        files = {f: names for rank in ranks.gather(store.files) or [] for f, names in rank.items()}
+        files = {
+            f: names
+            for rank in ranks.gather(Meeting.PREDICTIONS, store.files) or []
+            for f, names in rank.items()
+        }
         manifest = self._manifest({name for names in files.values() for name in names})
         manifest |= {"collector": collector_id, "run": store.folder.stem[1:], "files": files}
         run = self._from_first(lambda: runs.finish_run(store.folder, self._stage, manifest).name)
@@ -184,6 +189,8 @@ class Collection:
             except OSError as error:
                 return error
 
-        if isinstance(outcome := self._run.ranks.from_first(attempt), OSError):
+        if isinstance(
+            outcome := self._run.ranks.from_rank(Meeting.PREDICTIONS, 0, attempt), OSError
+        ):
             raise outcome
         return outcome

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..batches.paths import Parts
 from ..batches.walk import tensors_in
 from ..tasks.uids import read_uids
-from ..trainer.ranks import Ranks
+from ..trainer.ranks import Meeting, Ranks
 from .arrays import exact_array
 from .row_indices import drawn_indices, shares_rows_with_other_ranks
 from .row_moves import needs_uid
@@ -58,13 +58,13 @@ class RowIds:
         """Ranks whose samplers shuffle differently draw some rows twice, and others never."""
         if not self._was_drawn.size:
             return
-        by_rank = self._ranks.gather(np.packbits(self._was_drawn))
+        by_rank = self._ranks.gather(Meeting.PREDICTIONS, np.packbits(self._was_drawn))
 
         def count() -> tuple[int, int]:
             each = sum(int(np.unpackbits(bits).sum()) for bits in by_rank or ())
             return each, int(np.unpackbits(np.bitwise_or.reduce(by_rank or ())).sum())
 
-        drawn, different = self._ranks.from_first(count)
+        drawn, different = self._ranks.from_rank(Meeting.PREDICTIONS, 0, count)
         if drawn - different >= self._ranks.count and different < len(self._was_drawn):
             raise RuntimeError(
                 f"The ranks drew only {different} different rows of loader {name!r}, and "
@@ -72,8 +72,9 @@ class RowIds:
                 "samplers shuffle differently: call seed_everything, or do not shuffle."
             )
 
-    def begin_batch(self, batch: Any, index: int) -> None:
-        self._drawn = drawn = drawn_indices(self._loader, index)
+    def begin_batch(self, batch: Any, index: int, has_lost_last_row: bool) -> None:
+        drawn = drawn_indices(self._loader, index)
+        self._drawn = drawn = drawn[:-1] if has_lost_last_row and drawn is not None else drawn
         if drawn is not None and self._was_drawn.size:
             self._was_drawn[drawn[(drawn >= 0) & (drawn < len(self._was_drawn))]] = True
         self._batch, self._batch_index, self._rows_in_batch = batch, index, None

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +31,7 @@ class CurrentBatch:
         shown: By task number, what `self.active` has given to `forward`.
         needed_tasks: Whether each task's output is needed, in a list that torch.compile can read.
         needed_slots: The same for each slot.
+        has_had_other_labels: Whether a label has been replaced, and so rows may have moved.
     """
 
     def __init__(
@@ -43,6 +45,8 @@ class CurrentBatch:
         self.tasks = counts.tasks
         self.shown: dict[int, Shown] = {}
         self._known_vectors, self._padding, self._rounding = known_vectors, padding, rounding
+        self.has_had_other_labels = False
+        self._needed_elsewhere: np.ndarray | None = None
         self._hold(batch, counts)
 
     def is_unchanged(self, batch: Any, only: int | None = None) -> bool:
@@ -58,8 +62,14 @@ class CurrentBatch:
         if self.is_unchanged(batch, only):
             self.batch = batch
         else:
+            self._note_other_labels(batch)
             self._recount(batch)
         return self.counts
+
+    def need_also(self, slots: np.ndarray) -> None:
+        """Have `self.active` ask for these, whether or not they have labels here."""
+        self._needed_elsewhere = slots
+        self._hold(self.batch, self.counts)
 
     def note_move(self, batch: Any, moved: Any) -> None:
         """If `batch` has the counted labels, `moved` has them too, and needs no new count."""
@@ -86,6 +96,19 @@ class CurrentBatch:
             self._recount(batch, self.counts.slice_masks)
         return compute_losses(self.counts.renewed(), by_key, dict(self.shown), batch)
 
+    def _note_other_labels(self, batch: Any) -> None:
+        for task, counted in zip(self.tasks.tasks, self.counts.sources):
+            label = None if task.label is None else lookup(batch, task.label)
+            if not isinstance(label, Tensor) or label is counted:
+                continue
+            self.has_had_other_labels = True
+            if self.counts.real_rows is not None and not _have_same_values(label, counted):
+                raise task.error(
+                    "its label was replaced after the transfer, in a batch whose last row only "
+                    "repeats another rank's. So that row can no longer be told. Make the label in "
+                    "on_before_batch_transfer, or edit it in place."
+                )
+
     def _recount(self, batch: Any, masks: SliceMasks | None = None) -> None:
         rounding = self._rounding
         slicing = nullcontext if rounding is None else partial(Unrounded, rounding, batch)
@@ -97,12 +120,15 @@ class CurrentBatch:
             slicing,
             masks,
             self.counts.explicit,
+            self.counts.real_rows,
         )
         self._hold(batch, counts)
 
     def _hold(self, batch: Any, counts: LabelCounts) -> None:
         self.batch, self.counts = batch, counts
         needed = counts.needed
+        if self._needed_elsewhere is not None:
+            needed = needed | self._needed_elsewhere
         self.needed_slots: list[bool] = needed.tolist()
         self.needed_tasks: list[bool] = (self.tasks.sum_by_task(needed) > 0).tolist()
         self._stamps = [
@@ -117,6 +143,13 @@ class CurrentBatch:
             ):
                 if path is not None:
                     self._stamps[number].append((path, source, _stamp(source)))
+
+
+def _have_same_values(label: Tensor, counted: Any) -> bool:
+    if not isinstance(counted, Tensor) or label.shape[:1] != counted.shape[:1]:
+        return False
+    new, old = to_host_array(label).ravel(), to_host_array(counted).ravel()
+    return np.array_equal(new, old, equal_nan=True)
 
 
 def _stamp(source: Any) -> Any:

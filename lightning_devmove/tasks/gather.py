@@ -28,6 +28,8 @@ Value = TypeVar("Value")
 class LossShares:
     """One batch's part in an optimizer step, for the tasks that have a label in the batch.
 
+    Under FSDP it also has the step's other tasks, with shares of 0.
+
     Attributes:
         names: The tasks, with each column as one.
         losses: Summed over the step's batches and ranks, these give each task's weighted loss.
@@ -96,15 +98,17 @@ def weigh(
     scale: float,
     combine: Combine | None,
     device: torch.device | None = None,
+    shown: np.ndarray | None = None,
 ) -> Tensor | None:
     """This batch's part of the loss of a step whose divisors are `totals`, times `scale`.
 
     With the step's `device`, a batch that has a count but no labels still gives its fraction.
+    `shown` is not 0 for the slots that `combine` gets; by default those that count in this batch.
     """
     counts = losses.counts
     if combine is None:
         return losses.weighted_sum(shares_of(losses.weights * scale, totals))
-    slots = np.flatnonzero(counts.divisors * losses.weights)
+    slots = np.flatnonzero(counts.divisors * losses.weights if shown is None else shown)
     if not slots.size:
         return None
     if (sums := losses.sums(only_trained=True)) is None:  # only a count, with no labels yet
@@ -117,7 +121,7 @@ def weigh(
     shares = LossShares(
         [counts.tasks.names[slot] for slot in slots],
         (sums * floats_like(factors, sums)).index_select(0, index),
-        floats_like(counts.divisors[slots] / totals[slots], sums),
+        floats_like(shares_of(counts.divisors[slots], totals[slots]), sums),
     )
     return combine(shares) * scale
 

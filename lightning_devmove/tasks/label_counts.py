@@ -40,6 +40,7 @@ class LabelCounts:
         explicit: By task number, what each task's `count` gives, if the batch has it.
         divisors: What the summed loss is divided by.
         padded: The numbers of the tasks whose labels are a sampler's padding.
+        real_rows: How many rows count, if a sampler's repeat follows them.
         other_divisors: By task number, where only an output can tell whether a float label holds
             classes or probabilities: its divisors if it is not as `groups` takes it to be.
     """
@@ -52,6 +53,7 @@ class LabelCounts:
     divisors: np.ndarray
     slice_masks: SliceMasks
     padded: Collection[int]
+    real_rows: int | None
     other_divisors: dict[int, np.ndarray]
 
     @cached_property
@@ -64,7 +66,8 @@ class LabelCounts:
     def positions(self) -> np.ndarray:
         """The number of places that could have held a label."""
         groups = [group for group in self.groups if group.numbers[0] not in self.padded]
-        each = [np.full(len(g.found), g.counted_mask.numel() // len(g.found)) for g in groups]
+        sizes = [group.counted_mask[: self.real_rows].numel() for group in groups]
+        each = [np.full(len(g.found), size // len(g.found)) for g, size in zip(groups, sizes)]
         return _with_counts(self.tasks, _by_slot(self.tasks, groups, each), self.of_computed_losses)
 
     @property
@@ -176,6 +179,7 @@ def count_labels(
     slicing: Callable[[], AbstractContextManager[Any]] = nullcontext,
     masks: SliceMasks | None = None,
     explicit_before: Mapping[int, float] | None = None,
+    real_rows: int | None = None,
 ) -> LabelCounts:
     """Count the labels of `batch`. A bad label is an error that names its task.
 
@@ -187,6 +191,7 @@ def count_labels(
         slicing: The context in which the functions of `slices` and `where` run.
         masks: What those functions gave, if they have already run on this batch.
         explicit_before: What each task's `count` gave, if the batch has been counted on the host.
+        real_rows: If given, the rows after so many do not count, since a sampler repeats them.
     """
     sources, labels = [], {}
     for number, task in enumerate(tasks.tasks):
@@ -196,7 +201,7 @@ def count_labels(
     if masks is None:
         masks = slice_masks(tasks, batch, labels, slicing) if tasks.has_slices else {}
     groups, padded, other_divisors, with_fields = [], [], {}, {}
-    may_stack = len(labels) >= FEWEST_STACKED and not padding
+    may_stack = len(labels) >= FEWEST_STACKED and not padding and real_rows is None
     stacks = _stacks(tasks, labels) if may_stack else []
     for numbers in stacks:
         alike = [tasks.tasks[number] for number in numbers]
@@ -207,6 +212,9 @@ def count_labels(
         if padding and is_below(task.label or (), padding):
             padded.append(number)
             rows = np.zeros(label.shape[:1] or 1, dtype=bool)
+        elif real_rows is not None:
+            is_real = np.arange(len(label)) < real_rows
+            rows = is_real if rows is None else rows & is_real
         if task.sample_weight is None and task.mask is None:
             fields = LabelFields(label)
         else:
@@ -224,7 +232,16 @@ def count_labels(
         explicit = _read_explicit_counts(tasks, batch, labels, padding, explicit_before or {})
         divisors = _with_counts(tasks, divisors, explicit)
     return LabelCounts(
-        tasks, sources, groups, with_fields, explicit, divisors, masks, padded, other_divisors
+        tasks,
+        sources,
+        groups,
+        with_fields,
+        explicit,
+        divisors,
+        masks,
+        padded,
+        real_rows,
+        other_divisors,
     )
 
 

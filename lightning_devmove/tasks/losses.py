@@ -212,7 +212,9 @@ def _masked_losses(aligned: AlignedOutput, needs_each: bool) -> Tensor:
     mask = None if labels.is_dense else labels.mask
     may_sum = len(labels.found) == 1 and labels.weights is None and not needs_each
     output = at_least_float32(output)
-    losses = labels.task._masked_losses(output, labels.label, mask, labels.spread, may_sum)
+    losses = labels.task._masked_losses(
+        output, labels.label, mask, labels.spread, may_sum, labels.rows is not None
+    )
     if (weights := labels.weight_by_position()) is not None:
         losses = losses * (weights if mask is None else weights.where(mask, 0)).to(losses.dtype)
     return losses

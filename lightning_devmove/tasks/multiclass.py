@@ -200,11 +200,17 @@ class MulticlassTask(Task):
         return losses * (weight[label] if label.ndim == 1 else (weight * label).sum(-1))
 
     def _masked_losses(
-        self, output: Tensor, label: Tensor, mask: Tensor | None, spread: Pick, may_sum: bool
+        self,
+        output: Tensor,
+        label: Tensor,
+        mask: Tensor | None,
+        spread: Pick,
+        may_sum: bool,
+        masks_rows: bool,
     ) -> Tensor:
         is_soft, shape = label.ndim == output.ndim, output.shape[:-1]
         holes_are_torchs = (
-            self.ignore_index == _IGNORED_BY_TORCH and label.dtype is torch.int64 and not self.where
+            self.ignore_index == _IGNORED_BY_TORCH and label.dtype is torch.int64 and not masks_rows
         )
         label = label.to(output.dtype) if is_soft else label.long()
         if mask is not None:

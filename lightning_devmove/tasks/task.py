@@ -286,11 +286,17 @@ class Task(RemembersArguments):
         raise NotImplementedError
 
     def _masked_losses(
-        self, output: Tensor, label: Tensor, mask: Tensor | None, spread: Pick, may_sum: bool
+        self,
+        output: Tensor,
+        label: Tensor,
+        mask: Tensor | None,
+        spread: Pick,
+        may_sum: bool,
+        masks_rows: bool,
     ) -> Tensor:
         """The loss at every position, with 0 and no gradient at a hole, whatever the output.
 
-        With `may_sum`, their sum will do.
+        With `may_sum`, their sum will do. With `masks_rows`, a hole may have a label.
         """
         if mask is None:
             return self._losses(output, label, spread, _call)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,12 +35,28 @@ class UncertaintyWeighting(nn.Module):
             raise ValueError(
                 f"UncertaintyWeighting must be given every task. It lacks {unknown[0]!r}."
             )
+        # Indexing a ParameterList is slow, but FSDP may have taken its parameters out of it.
         parameters = list(self.log_variances.parameters())
+        if len(parameters) != len(self._numbers):
+            parameters = list(self.log_variances)
         chosen = torch.stack([parameters[self._numbers[name]] for name in shares.names])
-        chosen = chosen.to(shares.losses.dtype)
+        chosen = chosen.view(-1).to(shares.losses.dtype)
         return (shares.losses * (-chosen).exp() + shares.fractions * chosen).sum()
 
     def weights(self) -> dict[str, float]:
         """The current weight of each task."""
-        values = torch.stack(list(self.log_variances)).detach().float().neg().exp()
+        values = torch.stack(list(self.log_variances)).detach().view(-1).float().neg().exp()
         return dict(zip(self._numbers, values.tolist()))
+
+    def _make_shardable(self) -> None:
+        """FSDP refuses a parameter without dimensions. Elsewhere, optimizers' states have none."""
+        for parameter in self.log_variances.parameters():
+            if not parameter.ndim:
+                parameter.data = parameter.data.view(1)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        for name, parameter in self.named_parameters():
+            stored = state.get(prefix + name)
+            if isinstance(stored, Tensor) and not stored.ndim and parameter.ndim:
+                state[prefix + name] = stored.view(1)
+        super()._load_from_state_dict(state, prefix, *args)

@@ -2,31 +2,48 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.nn.parallel import DistributedDataParallel
 
 from .. import _private
-from .ranks import Ranks
+from .adapter import loops
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
 class _Reach(torch.autograd.Function):
-    """Passes a loss through, and makes backward visit parameters without giving them gradients."""
+    """Passes a loss through, and makes backward visit tensors without giving them gradients.
+
+    torch's own steps of backward hand on that there is none. One that is written in Python, as
+    those with a collective are, runs on zeros.
+    """
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.count = len(parameters)
+    def forward(ctx: Any, loss: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.count = len(tensors)
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return (gradients[0], *[None] * ctx.count)
+
+
+def reach(loss: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    return _Reach.apply(loss, *tensors) if tensors else loss
+
+
+def zero_loss(trainer: Trainer) -> Tensor:
+    """One whose backward reaches nothing."""
+    device = trainer.strategy.root_device
+    return torch.zeros((), dtype=torch.float32, device=device, requires_grad=True).clone()
 
 
 def backward_nodes(loss: Tensor) -> set[Any]:
@@ -47,52 +64,86 @@ def keep_zero_gradient_zero(mean: Tensor, loss: Tensor) -> None:
         return tuple(None if one is None else one.masked_fill(one.isnan(), 0) for one in gradients)
 
     for node in backward_nodes(mean) - backward_nodes(loss):
-        if node.name().startswith(("DivBackward", "MulBackward")):
+        is_fused = isinstance(node, BackwardCFunction)
+        if is_fused or node.name().startswith(("DivBackward", "MulBackward")):
             node.register_hook(cleaned)
 
 
 class IdleHeads:
-    def __init__(self, trainer: Trainer, ranks: Ranks, is_sharded: bool) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
-        self._ranks, self._is_sharded = ranks, is_sharded
-        self._watched: tuple[list[nn.Parameter], np.ndarray, list[Any]] | None = None
         self._stand_in: nn.Parameter | None = None
         self._parameters: list[nn.Parameter] = []
+        self._sparse_weights: list[Tensor] = []
+        self._has_reentrant_checkpoint: bool | None = None
 
     def list_parameters(self) -> None:
-        """Call it before the first step: within one, half-precision copies may stand in."""
-        self._parameters = self._parameters or list(self._module.parameters())
+        """Call it between steps: within one, half-precision copies may stand in."""
+        self._parameters = list(self._module.parameters())
+        self._sparse_weights = [
+            part.weight
+            for part in self._module.modules()
+            if isinstance(part, (nn.Embedding, nn.EmbeddingBag)) and part.sparse
+        ]
+
+    def trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self._parameters if parameter.requires_grad]
 
     def is_wrapped(self) -> bool:
         """DDP and FSDP wait for every parameter, even on a single rank."""
-        return self._ranks.count > 1 or self._trainer.strategy.model is not self._module
+        return self._trainer.world_size > 1 or self._trainer.strategy.model is not self._module
 
-    def reach_all(self, loss: Tensor) -> Tensor:
-        """DDP waits until backward has visited every parameter."""
-        return _Reach.apply(loss, *self.trainable())
+    def averages_gradients(self) -> bool:
+        """Whether DDP does so in the running batch's backward."""
+        model = self._trainer.strategy.model
+        return isinstance(model, DistributedDataParallel) and model.require_backward_grad_sync
 
-    def watch_backward(self) -> None:
-        if self._is_sharded or not self.is_wrapped():
+    @cached_property
+    def has_sync_batch_norm(self) -> bool:
+        """By name, since apex and detectron2 have classes of their own."""
+        classes = {cls for part in self._module.modules() for cls in type(part).__mro__}
+        names = (cls.__name__ for cls in classes)
+        return self._trainer.world_size > 1 and any("SyncBatchNorm" in name for name in names)
+
+    def require_no_graph_is_needed(self, way_out: str) -> None:
+        """For a step whose loss has no way back to the model."""
+        if loops.is_sharded(self._trainer):
+            who = "FSDP"
+        elif loops.has_static_graph(self._trainer):
+            who = "static_graph=True"
+        elif self.has_sync_batch_norm and any(
+            "SyncBatchNorm" in type(part).__name__ and part.training
+            for part in self._module.modules()
+        ):
+            who = "SyncBatchNorm"
+        else:
             return
-        parameters = self.trainable()
-        is_used = np.array([parameter.grad is not None for parameter in parameters], dtype=np.int32)
+        raise RuntimeError(
+            f"With {who}, every rank must go back through the model, so training_step cannot "
+            f"return None or a constant here. To leave a batch out, {way_out}."
+        )
 
-        def note(position: int, gradient: Tensor | None) -> None:
-            is_used[position] |= gradient is not None
+    def reach_parameters(self, loss: Tensor) -> Tensor:
+        """DDP waits until backward has visited every parameter, though it be never used."""
+        if not self.averages_gradients() or loops.has_static_graph(self._trainer):
+            return loss
+        if self._is_checkpointed_reentrantly(loss):
+            return loss  # that visits them in a backward of its own, and DDP refuses a second visit
+        for weight in self._sparse_weights:
+            if weight.requires_grad:  # DDP fills in a dense gradient that is missing, but no other
+                no_rows = torch.zeros(0, dtype=torch.long, device=weight.device)
+                loss = loss + nn.functional.embedding(no_rows, weight, sparse=True).sum().to(loss)
+        return reach(loss, self.trainable())
 
-        unused = np.flatnonzero(is_used == 0).tolist()
-        hooks = [parameters[position].register_hook(partial(note, position)) for position in unused]
-        self._watched = parameters, is_used, hooks
+    def used_parameters(self) -> np.ndarray:
+        """Call it once this rank's gradients are there, and before DDP fills in the others."""
+        gradients = [parameter.grad for parameter in self._parameters]
+        return np.array([g is not None and _private.has_entries(g) for g in gradients], dtype=float)
 
-    def drop_unused_gradients(self) -> None:
-        """DDP fills in zeros, for which an optimizer would still apply decay and momentum."""
-        if self._watched is None:
-            return
-        (parameters, is_used, hooks), self._watched = self._watched, None
-        for hook in hooks:
-            hook.remove()
-        for position in np.flatnonzero(self._ranks.sum(is_used) == 0).tolist():
-            parameters[position].grad = None
+    def drop_unused_gradients(self, ranks_using: np.ndarray) -> None:
+        """For DDP's zeros, an optimizer would still apply decay and momentum."""
+        for position in np.flatnonzero(ranks_using == 0).tolist():
+            self._parameters[position].grad = None
 
     def add_stand_in(self) -> None:
         """GradScaler fails on a step with no gradient at all, so show it one for a moment."""
@@ -109,9 +160,8 @@ class IdleHeads:
         if self._stand_in is None:
             return
         scaler: Any = self._trainer.scaler
-        if _private.is_yet_to_unscale(
-            scaler, optimizer
-        ):  # Lightning leaves it to a fused optimizer
+        # Lightning leaves that to a fused optimizer.
+        if _private.is_yet_to_unscale(scaler, optimizer):
             scaler.unscale_(optimizer)
         self._stand_in.grad, self._stand_in = None, None
 
@@ -119,5 +169,13 @@ class IdleHeads:
         """No hook removes it while the Tuner has the callbacks away, and none may do so later."""
         self._stand_in = None
 
-    def trainable(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self._parameters if parameter.requires_grad]
+    def _is_checkpointed_reentrantly(self, loss: Tensor) -> bool:
+        if self._has_reentrant_checkpoint is False:
+            return False
+        nodes = backward_nodes(loss)
+        is_found = any(node.name() == "CheckpointFunctionBackward" for node in nodes)
+        # The first graph that holds a parameter tells of the model. A loss of zero has none.
+        parameters = set(map(id, self._parameters))
+        if is_found or any(id(getattr(node, "variable", None)) in parameters for node in nodes):
+            self._has_reentrant_checkpoint = self._has_reentrant_checkpoint or is_found
+        return is_found

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader
 
 from ..batches.paths import Parts
 from ..data.cursor import FitProgress
 from ..data.mixer import TaskMixer
 from ..data.packed_collate import PackedLoaders, has_workers
-from ..data.sampler_padding import drop_padding
+from ..data.source import is_stateful
 from ..patches import Patches
-from .adapter import loops
+from .adapter import loops, passes
+from .even_pass import EvenPass
+from .repeats import Repeat, Repeats
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -25,33 +30,40 @@ class Loaders:
     """Sees each loader as the Trainer sets it up.
 
     Attributes:
-        drops_padding: Whether distributed samplers are to leave out the row that they repeat.
+        repeats: If set, it sees to it that the rows which samplers repeat do not count.
         for_evaluation: Gives the loader to use in place of one for validate, test or predict.
     """
 
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
         self._trainer, self._patches = trainer, patches
-        self.drops_padding = False
+        self.repeats: Repeats | None = None
         self.for_evaluation: Callable[[Any], Any] | None = None
         self._packed = PackedLoaders()
         patches.on_undo(self._packed.release)
-        self._ends_in_padding: dict[int, bool] = {}
+        self._repeat_of: weakref.WeakKeyDictionary[Any, Repeat] = weakref.WeakKeyDictionary()
         self._lengths: dict[int, int] = {}
         self._latest: tuple[Any, int, int] = (None, 0, 0)
 
     def process(self, loader: Any) -> Any:
         trainer = self._trainer
         if isinstance(loader, TaskMixer) and trainer.training:
-            loader._join_fit(
-                partial(_fit_progress, trainer, loader), loops.injects_samplers(trainer)
-            )
-            self._patches.on_undo(loader._leave_fit)
-        ends_in_padding = self.drops_padding and drop_padding(loader, self._patches)
+            progress = partial(_fit_progress, trainer, weakref.ref(loader))
+            loader._join_fit(progress, loops.injects_samplers(trainer))
+            self._patches.on_undo_if_alive(loader, TaskMixer._leave_fit)
+        loader, repeat = (loader, None) if self.repeats is None else self.repeats.settle(loader)
         if self.for_evaluation is not None and not trainer.training:
             loader = self.for_evaluation(loader)
         self._packed.add(loader)
-        self._ends_in_padding[id(loader)] = ends_in_padding
+        if repeat is not None:
+            self._repeat_of[loader] = repeat
         return loader
+
+    def even_pass(self) -> EvenPass | None:
+        """The running loop's, if it has one."""
+        return passes.pass_over(loops.active_loaders(self._trainer))
+
+    def is_dummy(self, index: int, loader: int) -> bool:
+        return (even_pass := self.even_pass()) is not None and even_pass.is_dummy(index, loader)
 
     def next_index(self, loader: int) -> int:
         """The index within its loader of the batch that the loop has just fetched."""
@@ -74,7 +86,9 @@ class Loaders:
 
     def padding_in(self, index: int, loader: int) -> tuple[Parts, ...]:
         """The paths of a batch's parts that only keep this rank or loader in step with others."""
-        if not self.drops_padding and self._trainer.training:
+        if self.is_dummy(index, loader):
+            return (WHOLE_BATCH,)
+        if self.repeats is None and self._trainer.training:
             return ()
         combined = loops.active_loaders(self._trainer)
         if loops.is_sequential(combined):
@@ -91,6 +105,13 @@ class Loaders:
         )
         return (WHOLE_BATCH,) if len(padding) == len(parts) else padding
 
+    def real_rows_in(self, index: int, loader: int) -> int | None:
+        """How many of a batch's rows are real, if it has some and then a repeat."""
+        if not self._repeat_of or self.is_dummy(index, loader):
+            return None
+        repeat = self._repeat_in(loops.active_loaders(self._trainer).flattened[loader], index)
+        return None if repeat is None else repeat.real_rows or None
+
     def _ended_before(self, index: int, combined: CombinedLoader) -> set[int]:
         """The ids of the loaders that have started over. Call it for each batch, in order."""
         if index == 0:
@@ -100,11 +121,20 @@ class Loaders:
         return {key for key, length in self._lengths.items() if index >= length}
 
     def _is_padding(self, loader: Any, index: int, cycles: bool) -> bool:
-        is_mixer = isinstance(loader, TaskMixer)
-        if not self.drops_padding or (not is_mixer and not self._ends_in_padding.get(id(loader))):
-            return False
-        index = index % len(loader) if cycles else index
-        return loader.is_repeat(index) if is_mixer else index == len(loader) - 1
+        if self.repeats is not None and isinstance(loader, TaskMixer):
+            return loader.is_repeat(index % len(loader) if cycles else index)
+        repeat = self._repeat_in(loader, index, cycles)
+        return repeat is not None and not repeat.real_rows
+
+    def _repeat_in(self, loader: Any, index: int, cycles: bool = False) -> Repeat | None:
+        if not isinstance(loader, DataLoader) or (repeat := self._repeat_of.get(loader)) is None:
+            return None
+        trainer, even_pass = self._trainer, self.even_pass()
+        if even_pass is not None and even_pass.resumed_after:
+            # Lightning counts on, though a loader that has no state begins anew.
+            goes_on = is_stateful(loader) and loops.unloaded_state(trainer, loader) is None
+            index -= 0 if goes_on else even_pass.resumed_after
+        return repeat if (index % len(loader) if cycles else index) == len(loader) - 1 else None
 
 
 def loader_names(trainer: Trainer) -> list[str]:
@@ -116,9 +146,9 @@ def loader_names(trainer: Trainer) -> list[str]:
     return [str(number) for number in range(count)]
 
 
-def _fit_progress(trainer: Trainer, mixer: TaskMixer) -> FitProgress:
+def _fit_progress(trainer: Trainer, mixer: weakref.ref[TaskMixer]) -> FitProgress:
     done, limit = loops.completed_train_batches(trainer), trainer.num_training_batches
-    return FitProgress(done, limit, loops.unloaded_state(trainer, mixer))
+    return FitProgress(done, limit, loops.unloaded_state(trainer, mixer()))
 
 
 def _by_path(node: Any, loader_ids: set[int], path: Parts = ()) -> Iterator[tuple[Parts, Any]]:

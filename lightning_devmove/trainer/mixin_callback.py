@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
 from .adapter.namespaces import Callback
 from .pipeline import Pipeline, Settings
 from .task_run import TaskRun
@@ -39,12 +37,6 @@ class MixinCallback(Callback):
 
     def on_exception(self, trainer: Trainer, *_: Any) -> None:
         self._detach(trainer)
-
-    def on_before_backward(
-        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
-    ) -> None:
-        if run := TaskRun.find(trainer):
-            run.before_backward()
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := TaskRun.find(trainer):

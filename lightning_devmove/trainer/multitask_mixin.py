@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from ..batches.empty import is_empty
 from ..batches.paths import Path
 from ..scores.scores import Scores
 from ..tasks.active import Active, ActiveTasks
@@ -88,15 +89,15 @@ class MultiTaskMixin(TransferMixin):
 
     @default_step
     def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
-        return self.gather_losses(self(batch), batch).loss
+        return None if is_empty(batch) else self.gather_losses(self(batch), batch).loss
 
     @default_step
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
-        return self.gather_losses(self(batch), batch).loss
+        return None if is_empty(batch) else self.gather_losses(self(batch), batch).loss
 
     @default_step
     def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
-        return self.gather_losses(self(batch), batch).loss
+        return None if is_empty(batch) else self.gather_losses(self(batch), batch).loss
 
     @default_step
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:

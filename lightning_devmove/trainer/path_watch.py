@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.utilities import rank_zero_warn
 
+from ..batches.empty import is_empty
 from ..batches.lookup import ABSENT, lookup
 from ..batches.paths import Parts, Place, nearest, show
 from ..batches.walk import tensors_in
@@ -40,6 +41,8 @@ class PathWatch:
     def look_at(self, prepared: PreparedBatch) -> None:
         # The warning waits for the next batch, since labels may yet be made on the device.
         self.warn()
+        if is_empty(prepared.batch):
+            return
         self.first_batch_of = self._firsts.name_if_first(stage_of(self._trainer), prepared)
         if self.first_batch_of is not None:
             self.look_again(prepared.batch)

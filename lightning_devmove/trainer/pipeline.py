@@ -24,9 +24,10 @@ from ..patches import Patches
 from .adapter import loops
 from .adapter.batch_hooks import AFTER, BEFORE, HOOKS, TRANSFER
 from .adapter.namespaces import is_users
-from .adapter.patched_trainer import PatchedTrainer, never_skip_evaluation
+from .adapter.patched_trainer import PatchedTrainer
 from .hook_effects import HookWatch
 from .loaders import Loaders
+from .lockstep import Lockstep
 from .origins import Origins, keeping_versions
 from .path_watch import PathWatch
 from .prepared_batch import PreparedBatch
@@ -91,6 +92,7 @@ class Pipeline:
         self.origins: Origins | None = None
         self.on_loaded: Callable[[Any], None] | None = None
         self._patched = patched
+        self._lockstep: Lockstep | None = None
         owners = [
             owner for owner in (self.module, loops.datamodule_of(trainer)) if owner is not None
         ]
@@ -151,10 +153,13 @@ class Pipeline:
         """ExactLoss alone leaves casting and moving to Lightning, so that no step sees a change."""
         return all(settings.weighs_loss for settings in self.members.values())
 
-    def count_each_row_once(self) -> None:
-        """On several ranks, drop the rows that samplers repeat. That may leave a rank with none."""
-        self.loaders.drops_padding = True
-        never_skip_evaluation(self.trainer, self.patches)
+    def keep_in_step(self) -> Lockstep:
+        """For a member that weighs losses. There is one, however many ask."""
+        self._lockstep = self._lockstep or Lockstep(self.trainer, self.patches, self.loaders)
+        return self._lockstep
+
+    def has_users_hook(self, name: str) -> bool:
+        return name in self._users_hooks
 
     def process_dataloader(self, loader: Any) -> Any:
         return self.loaders.process(loader)
@@ -183,24 +188,19 @@ class Pipeline:
         return self._patched.convert_without_casting(batch)
 
     def batch_to_device(self, batch: Any, device: torch.device | None, loader: int) -> Any:
-        if self.only_watches:
-            return self._watch_lightning_move(batch, device, loader)
-        device = self._device if device is None else resolve_device(device)
-        if loops.running_hook(self.module) != "batch_to_device":  # the user's call, not a loop's
-            if self.moves_batches:
-                return self._after_hook(self._call_our_transfer(batch, device, loader), loader)
-            moved = self._call_users_transfer(self._cast(batch), device, loader)
-            return self._after_hook(moved, loader)
-        self.in_hand = prepared = self._prepared(batch, loader)
-        self.paths.look_at(prepared)
-        if self.task_run is not None:
-            self.task_run.begin_batch(prepared)
-        self.waiting.take_turn(prepared)
-        if count := self.prefetch_count():
-            self._prefetch(prepared, count)
-        moved = self._after_hook(self._deliver(prepared, device), loader)
-        if self.task_run is not None and (AFTER in self._users_hooks or not self.moves_batches):
-            self.task_run.recount_if_changed(moved)
+        if loops.running_hook(self.module) != "batch_to_device":
+            return self._move_at_users_call(batch, device, loader)
+        prepared = self._prepared(batch, loader)
+        if not self.only_watches:
+            self._begin_batch(prepared)
+        moved = self._hand_over(prepared, device)
+        if moved is None and self._lockstep is not None and self.trainer.training:
+            return self._lockstep.replace_none(
+                prepared.index,
+                lambda dummy: self._hand_over(
+                    self._prepare_ahead(dummy, prepared.index, loader), device
+                ),
+            )
         return moved
 
     # A mixin's two hooks call these.
@@ -232,11 +232,10 @@ class Pipeline:
         self._batch_is_from_loop = False
         kept = self._hook_watch.after_call(is_ahead=index is not None)
         index = self.loaders.next_index(loader) if index is None else index
-        prepared = PreparedBatch(batch, index, loader, kept)
-        if self.task_run is not None:
-            return self.task_run.count(prepared)
         padding = self.loaders.padding_in(index, loader)
-        return replace(prepared, padding=padding) if padding else prepared
+        real_rows = self.loaders.real_rows_in(index, loader)
+        prepared = PreparedBatch(batch, index, loader, kept, padding, real_rows)
+        return prepared if self.task_run is None else self.task_run.count(prepared)
 
     def _prepare_ahead(self, batch: Any, index: int, loader: int) -> PreparedBatch:
         """Do for a later batch what the loop has done for the current one."""
@@ -246,6 +245,36 @@ class Pipeline:
             return self._prepared(hooked, loader)
         finally:
             self._index_ahead = None
+
+    def _begin_batch(self, prepared: PreparedBatch) -> None:
+        self.paths.look_at(prepared)
+        if self.task_run is not None:
+            self.task_run.begin_batch(prepared)
+        self.waiting.take_turn(prepared)
+        if count := self.prefetch_count():
+            self._prefetch(prepared, count)
+
+    def _hand_over(self, prepared: PreparedBatch, device: torch.device | None) -> Any:
+        """The batch as the step will get it."""
+        self.in_hand = prepared
+        if self._lockstep is not None:
+            self._lockstep.begin_batch(prepared.index, prepared.loader)
+        if self.only_watches:
+            return self._watch_lightning_move(prepared.batch, device, prepared.loader)
+        device = self._device if device is None else resolve_device(device)
+        moved = self._after_hook(self._deliver(prepared, device), prepared.loader)
+        if self.task_run is not None and (AFTER in self._users_hooks or not self.moves_batches):
+            self.task_run.recount_if_changed(moved)
+        return moved
+
+    def _move_at_users_call(self, batch: Any, device: torch.device | None, loader: int) -> Any:
+        if self.only_watches:
+            return self._patched.stock_batch_to_device(batch, device, loader)
+        device = self._device if device is None else resolve_device(device)
+        if self.moves_batches:
+            return self._after_hook(self._call_our_transfer(batch, device, loader), loader)
+        moved = self._call_users_transfer(self._cast(batch), device, loader)
+        return self._after_hook(moved, loader)
 
     def _deliver(self, prepared: PreparedBatch, device: torch.device) -> Any:
         """The batch on the device. The task run learns of it as we hand it over, cast or moved."""
@@ -288,15 +317,13 @@ class Pipeline:
         return batch
 
     def _watch_lightning_move(self, batch: Any, device: torch.device | None, loader: int) -> Any:
-        if loops.running_hook(self.module) == "batch_to_device":
-            self.in_hand = self._prepared(batch, loader)
-            if self.moves_batches and device is None and kind_of(self._device) != "cpu":
-                # Lightning's two calls, taken apart, since the second may change the values.
-                target = self.trainer.strategy.root_device
-                moved = self._follow(
-                    batch, lambda b: loops.call_batch_hook(self.module, TRANSFER, b, target, loader)
-                )
-                return self._after_hook(moved, loader)
+        if self.moves_batches and device is None and kind_of(self._device) != "cpu":
+            # Lightning's two calls, taken apart, since the second may change the values.
+            target = self.trainer.strategy.root_device
+            moved = self._follow(
+                batch, lambda b: loops.call_batch_hook(self.module, TRANSFER, b, target, loader)
+            )
+            return self._after_hook(moved, loader)
         return self._patched.stock_batch_to_device(batch, device, loader)
 
     def _follow(self, batch: Any, cast_or_move: Callable[[Any], Any]) -> Any:

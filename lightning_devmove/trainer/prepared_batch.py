@@ -20,6 +20,8 @@ class PreparedBatch(AlreadyHooked):
         loader: Its loader's number.
         kept: Under accumulation, what that hook kept on `self` for it.
         padding: The paths of the parts that only keep this rank in step with the others.
+        real_rows: How many of its rows are real, if a sampler's repeat follows them.
+        has_lost_repeat: Whether such a repeat was cut off after collation.
         counts: Its labels' counts, if the module has tasks and is not predicting.
     """
 
@@ -28,4 +30,6 @@ class PreparedBatch(AlreadyHooked):
     loader: int
     kept: Kept | None = None
     padding: tuple[Parts, ...] = ()
+    real_rows: int | None = None
+    has_lost_repeat: bool = False
     counts: LabelCounts | None = None

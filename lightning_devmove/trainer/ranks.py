@@ -2,53 +2,134 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from .adapter import loops
+from .host_group import HostGroup, host_group
+
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
-@functools.cache
-def _host_group(world: Any) -> Any:
-    """One gloo group for as long as the job lasts.
+class Meeting(Enum):
+    """The places at which ranks wait for each other."""
 
-    Destroying a group can deadlock: it holds the GIL and waits for a thread that needs it.
+    LOADERS = "the start of a pass over the loaders"
+    NEXT_BATCH = "the fetching of a batch"
+    DUMMY_BATCH = "the lending of a dummy batch"
+    STEP_COUNTS = "the start of an accumulated step"
+    ACTIVE_TASKS = "the start of a training_step"
+    GATHER_LOSSES = "gather_losses in a training_step"
+    EXACT_LOSS = "ExactLoss's weighing of a training_step"
+    BACKWARD = "the end of a training batch's backward"
+    BATCH_END = "the end of a training batch"
+    TRAINING_SCORES = "the scores at the end of a training epoch"
+    EVALUATION_START = "the start of validation or test"
+    EVALUATION_END = "the end of validation or test"
+    EVALUATION_SCORES = "the scores of validation or test"
+    PREDICTIONS = "the collecting of predictions"
+
+
+_NUMBERS = {meeting: number for number, meeting in enumerate(Meeting)}
+# A sum begins with the number of ranks at each meeting, then the number of values that they bring.
+_SIZE, _HEADER = len(Meeting), len(Meeting) + 1
+
+Values = np.ndarray | Sequence[float]
+
+
+class PendingSum:
+    """A sum over the ranks that is under way.
+
+    All are equally wide, so that two which do not belong together are found out. Gloo would abort
+    the process for them, or wait.
     """
-    return dist.new_group(backend="gloo")
+
+    def __init__(self, host: HostGroup, meeting: Meeting, values: Values, size: int) -> None:
+        self._meeting, self._size = meeting, size
+        message = np.zeros(_HEADER + host.width)
+        message[_NUMBERS[meeting]], message[_SIZE] = 1, size
+        message[_HEADER : _HEADER + len(values)] = values
+        with torch.inference_mode(False):  # gloo's threads write to it, outside that mode
+            self._message = torch.from_numpy(message).to(host.device)
+            self._work = dist.all_reduce(self._message, group=host.group, async_op=True)
+
+    def wait(self) -> np.ndarray:
+        try:
+            self._work.wait()
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"Rank {dist.get_rank()} waited in vain for the others at {self._meeting.value}. "
+                "One of them has failed, or did not come within the strategy's timeout."
+            ) from error
+        total = self._message.cpu().numpy()
+        ranks = total[:_SIZE].sum()
+        if total[_NUMBERS[self._meeting]] != ranks:
+            places = [f"{count:g} at {one.value}" for one, count in zip(Meeting, total) if count]
+            raise RuntimeError(
+                f"The ranks are out of step: {', and '.join(places)}. Rank {dist.get_rank()} is at "
+                f"{self._meeting.value}. All must call gather_losses equally often in a training "
+                "step, and must stop, validate and test together."
+            )
+        if total[_SIZE] != ranks * self._size:
+            raise RuntimeError(
+                f"The ranks bring different numbers of values to {self._meeting.value}. All must "
+                "have the same tasks, parameters and number of loaders."
+            )
+        return total[_HEADER : _HEADER + self._size]
 
 
 class Ranks:
+    """Every rank must make the same calls, in the same order."""
+
     def __init__(self, trainer: Trainer) -> None:
         self.count, self.own = trainer.world_size, trainer.global_rank
         if self.count > 1:
-            self._group = _host_group(dist.group.WORLD)
+            device = trainer.strategy.root_device
+            self._host = host_group(dist.group.WORLD, device, loops.timeout_of(trainer))
 
-    def sum(self, values: np.ndarray) -> np.ndarray:
+    def begin_sum(self, meeting: Meeting, values: Values) -> Callable[[], np.ndarray]:
+        """Start adding up `values`. The result waits for the total."""
         if self.count == 1:
-            return values
-        total = torch.from_numpy(values.astype(np.float64))
-        dist.all_reduce(total, group=self._group)
-        return total.numpy()
+            return lambda: np.asarray(values)
+        flat, shape, host = np.ravel(values), np.shape(values), self._host
+        if len(flat) > host.width:
+            PendingSum(host, meeting, (), len(flat)).wait()  # so all ranks widen, or none
+            host.width = len(flat)
+        pending = PendingSum(host, meeting, flat, len(flat))
+        return lambda: pending.wait().reshape(shape)
 
-    def gather(self, value: Any) -> list[Any] | None:
+    def sum(self, meeting: Meeting, values: Values) -> np.ndarray:
+        return self.begin_sum(meeting, values)()
+
+    def gather(self, meeting: Meeting, value: Any) -> list[Any] | None:
         """Every rank's value on rank 0, and None on the others."""
         if self.count == 1:
             return [value]
+        self.sum(meeting, ())
         values = [None] * self.count if self.own == 0 else None
-        with torch.inference_mode(False):  # gloo's threads write to the buffers, outside that mode
-            dist.gather_object(value, values, dst=0, group=self._group)
+        with torch.inference_mode(False):
+            dist.gather_object(value, values, dst=0, group=self._host.group)
         return values
 
-    def from_first(self, make: Callable[[], Any]) -> Any:
-        """The result of `make`, run on rank 0 alone, on every rank."""
-        box = [make() if self.own == 0 else None]
+    def exchange(self, meeting: Meeting, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = self.gather(meeting, value)
+        return self._broadcast(values, 0)
+
+    def from_rank(self, meeting: Meeting, source: int, make: Callable[[], Any]) -> Any:
+        """The result of `make`, run on one rank alone, on every rank."""
+        self.sum(meeting, ())
+        return self._broadcast(make() if self.own == source else None, source)
+
+    def _broadcast(self, value: Any, source: int) -> Any:
+        box = [value]
         if self.count > 1:
             with torch.inference_mode(False):
-                dist.broadcast_object_list(box, src=0, group=self._group)
+                dist.broadcast_object_list(box, src=source, group=self._host.group)
         return box[0]

@@ -23,11 +23,12 @@ from ..scores.scores import Scores
 from ..tasks.count_check import CountCheck
 from ..tasks.label_counts import LabelCounts
 from ..tasks.task_set import TaskSet
-from ..tasks.tensors import widest_float
-from .adapter import logs
+from ..tasks.tensors import to_host_array, widest_float
+from .adapter import logs, loops
 from .adapter.patched_trainer import wrap_result_printing
 from .loaders import loader_names
-from .ranks import Ranks
+from .lockstep import Lockstep
+from .ranks import Meeting
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -40,16 +41,18 @@ class Report:
     """Adds up each stage's scores and publishes them, bar the keys that the user logs too."""
 
     def __init__(
-        self, trainer: Trainer, tasks: Callable[[], TaskSet], ranks: Ranks, patches: Patches
+        self, trainer: Trainer, tasks: Callable[[], TaskSet], lockstep: Lockstep, patches: Patches
     ) -> None:
-        self._trainer, self._tasks, self._ranks = trainer, tasks, ranks
+        self._trainer, self._tasks, self._ranks = trainer, tasks, lockstep.ranks
+        self._roll_call = lockstep.roll_call
+        self._roll_call.figures = self._step_on_host
         self._module: Any = trainer.lightning_module
         # By stage: the board of all loaders, then with several loaders, each one's.
         self._boards: dict[str, dict[str, Scoreboard]] = {}
         self._published: dict[str, Scores] = {}
         self._published_keys: dict[str, set[str]] = {}
-        self._step_sums: Tensor | None = None
-        self._step_divisors: np.ndarray | None = None
+        # The running step's summed losses and divisors on this rank, by batch.
+        self._step: list[tuple[Tensor | None, np.ndarray]] = []
         self._loss_for_bar: HostCopy | None = None
         wrap_result_printing(trainer, patches, self._compactly)
 
@@ -59,20 +62,17 @@ class Report:
     # Optimizer steps.
 
     def add_to_step(self, sums: Tensor | None, divisors: np.ndarray) -> None:
-        self._step_divisors = divisors
-        if sums is not None:
-            self._step_sums = sums if self._step_sums is None else self._step_sums + sums
+        self._step.append((sums, divisors))
+
+    def take_back_from_step(self) -> None:
+        self._step.pop()
 
     def end_step(self) -> None:
         """Only the first step and logging steps wait for the device."""
         trainer, tasks = self._trainer, self._tasks()
-        sums, divisors = self._step_sums, self._step_divisors
-        self._step_sums = self._step_divisors = None
-        if divisors is None or not divisors.any():
-            return
-        if self._ranks.count > 1:
-            sums = self._sum_over_ranks(sums)
-        if sums is None:  # the step's labelled batches were not gathered
+        sums, divisors = self._own_step() if self._ranks.count == 1 else self._step_of_all_ranks()
+        self._step = []
+        if sums is None or not divisors.any():
             return
         values = mean_losses(tasks, sums, divisors)
         is_active = [True, *tasks.sum_by_task(divisors).tolist()]
@@ -87,11 +87,30 @@ class Report:
         if _STEP_LOSS in metrics and trainer.progress_bar_callback is not None:
             self._show_on_bar(metrics[_STEP_LOSS])
 
-    def _sum_over_ranks(self, sums: Tensor | None) -> Tensor:
-        device = self._trainer.strategy.root_device
-        total = torch.zeros(len(self._tasks()), dtype=widest_float(device), device=device)
+    def _own_step(self) -> tuple[Tensor | None, np.ndarray]:
+        sums = [sums for sums, _ in self._step if sums is not None]
+        divisors = sum((divisors for _, divisors in self._step), np.zeros(len(self._tasks())))
+        return sum(sums[1:], sums[0]) if sums else None, divisors
+
+    def _step_on_host(self) -> np.ndarray:
+        """For the roll call: the divisors, and the sums unless reading those would be a sync."""
+        if loops.is_accumulating(self._trainer):
+            return np.zeros(0)
+        sums, divisors = self._own_step()
+        if self._trainer.strategy.root_device.type != "cpu":
+            return divisors
+        return np.append(divisors, 0 * divisors if sums is None else to_host_array(sums))
+
+    def _step_of_all_ranks(self) -> tuple[Tensor | None, np.ndarray]:
+        figures, slots = self._roll_call.summed_figures(), len(self._tasks())
+        if not figures[:slots].any():
+            return None, figures[:slots]
+        if len(figures) > slots:
+            return torch.from_numpy(figures[slots:]), figures[:slots]
+        device, (sums, _) = self._trainer.strategy.root_device, self._own_step()
+        total = torch.zeros(slots, dtype=widest_float(device), device=device)
         dist.all_reduce(total if sums is None else total.add_(sums))
-        return total
+        return total, figures
 
     def _show_on_bar(self, loss: Tensor) -> None:
         """The bar gets the latest loss that has reached the host by itself."""
@@ -115,7 +134,7 @@ class Report:
             board.reset()
         self._boards[stage] = {p: kept.get(p) or Scoreboard(tasks, with_metrics) for p in prefixes}
         if stage == "train":
-            self._step_sums = self._step_divisors = None
+            self._step = []
 
     def add(self, stage: str, loader: int, scores: BatchScores) -> None:
         if stage not in self._boards:  # a resumed epoch has no start
@@ -128,7 +147,7 @@ class Report:
         if stage not in self._boards:
             self.start_epoch(stage)
         self._count_check.verify()
-        self._published = scores = self._scores(self._boards[stage])
+        self._published = scores = self._scores(stage)
         for board in self._boards[stage].values():
             board.reset()
         if self._trainer.sanity_checking:
@@ -138,14 +157,18 @@ class Report:
             self._publish(stage, scores)
             self._warn_of_nan(stage, scores[stage])
 
-    def _scores(self, boards: Mapping[str, Scoreboard]) -> dict[str, Scores]:
+    def _scores(self, stage: str) -> dict[str, Scores]:
+        boards = self._boards[stage]
         if self._ranks.count == 1:
             return {prefix: board.scores() for prefix, board in boards.items()}
-        ranks = self._ranks.gather({prefix: board.export() for prefix, board in boards.items()})
-        return self._ranks.from_first(
+        meeting = Meeting.TRAINING_SCORES if stage == "train" else Meeting.EVALUATION_SCORES
+        ranks = self._ranks.gather(meeting, {p: board.export() for p, board in boards.items()})
+        return self._ranks.from_rank(
+            meeting,
+            0,
             lambda: {
                 p: board.scores([rank[p] for rank in ranks or ()]) for p, board in boards.items()
-            }
+            },
         )
 
     def _publish(self, stage: str, scores: Mapping[str, Scores]) -> None:

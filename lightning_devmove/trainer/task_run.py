@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from ..batches.paths import Parts, literal, parse
+from ..data.last_row import without_last_row
 from ..scores.batch_scores import BatchScores, score_batch
 from ..tasks.current_batch import CurrentBatch
-from ..tasks.gather import Combine, Gathered, weigh, zero_through
+from ..tasks.gather import Combine, Gathered, weigh
 from ..tasks.label_counts import count_labels
 from ..tasks.losses import TaskLosses
 from ..tasks.task_set import TaskSet
 from ..tasks.unrounded import Rounding
-from .adapter import loops
+from ..tasks.weighting import UncertaintyWeighting
+from .adapter import loops, steps
+from .adapter.batch_hooks import AFTER, BEFORE
 from .adapter.namespaces import is_users
 from .adapter.patched_trainer import send_spawn_results_by_file
-from .idle_heads import IdleHeads, keep_zero_gradient_zero
+from .idle_heads import zero_loss
 from .pipeline import Pipeline
 from .prepared_batch import PreparedBatch
-from .ranks import Ranks
 from .report import Report
+from .task_training import TaskTraining
 from .unsupported import refuse_unsupported
-from .window import Window
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -57,22 +58,26 @@ class TaskRun:
         refuse_unsupported(trainer, "MultiTaskMixin", has_idle_heads=True)
         self._trainer, self._pipeline = trainer, pipeline
         self.module: Any = module
-        self.ranks = Ranks(trainer)
+        self._lockstep = lockstep = pipeline.keep_in_step()
+        self.ranks = lockstep.ranks
         self.runs_every_head = loops.is_sharded(trainer)
         self.prepared: PreparedBatch | None = None
         self.current: CurrentBatch | None = None
         self.scores: BatchScores | None = None
         self.gathered: TaskLosses | None = None
-        self._report = Report(trainer, lambda: self.tasks, self.ranks, pipeline.patches)
-        self._idle = IdleHeads(trainer, self.ranks, self.runs_every_head)
+        self._report = Report(trainer, lambda: self.tasks, lockstep, pipeline.patches)
+        self._training = TaskTraining(trainer, lambda: self.tasks, lockstep, pipeline.waiting)
         self._known_vectors: dict[tuple[int, int], bool] = {}
-        self._windows: WeakKeyDictionary[PreparedBatch, Window] = WeakKeyDictionary()
-        self._window: Window | None = None
-        self._step_may_have_idle_task = False  # as of its latest gather, alike on all ranks
         self._stages_with_labels: set[str] = set()
+        # By stage, whether a step or hook has replaced a label. Absent before its first batch.
+        self._replaces_labels: dict[str, bool] = {}
         self._may_have_forgotten_to_gather = True
-        if self.ranks.count > 1:
-            pipeline.count_each_row_once()
+        lockstep.repeats.can_mask_row = self._can_mask_row
+        if trainer.training:
+            steps.wrap_step(trainer, pipeline.patches, "training_step", self._run_training_step)
+        if self.runs_every_head:
+            self._make_weighting_shardable()  # FSDP2 shards in configure_model, and FSDP after it
+            pipeline.patches.call_before(trainer.strategy, "setup", self._make_weighting_shardable)
         send_spawn_results_by_file(trainer)
 
     @staticmethod
@@ -103,31 +108,26 @@ class TaskRun:
         return self.tasks.exact_paths() + (() if uid is None else (literal(parse(uid)),))
 
     def count(self, prepared: PreparedBatch) -> PreparedBatch:
-        padding = self._pipeline.loaders.padding_in(prepared.index, prepared.loader)
         if self._trainer.predicting or prepared.batch is None:
-            return replace(prepared, padding=padding)
-        counts = count_labels(self.tasks, prepared.batch, self._known_vectors, padding)
-        return replace(prepared, padding=padding, counts=counts)
+            return prepared
+        if prepared.real_rows is not None and self._may_move_rows():
+            loader = loops.active_loaders(self._trainer).flattened[prepared.loader]
+            batch = without_last_row(prepared.batch, loader)
+            prepared = replace(prepared, batch=batch, real_rows=None, has_lost_repeat=True)
+        counts = count_labels(
+            self.tasks,
+            prepared.batch,
+            self._known_vectors,
+            prepared.padding,
+            real_rows=prepared.real_rows,
+        )
+        return replace(prepared, counts=counts)
 
     def begin_batch(self, prepared: PreparedBatch) -> None:
-        """Let go of the last batch. At a step's first, look ahead for the others' counts."""
-        self.prepared = self.current = self.scores = self.gathered = self._window = None
-        self._step_may_have_idle_task = False
-        trainer = self._trainer
-        if not trainer.training:
-            return
-        self._idle.list_parameters()
-        accumulation = trainer.accumulate_grad_batches
-        if accumulation == 1 or loops.skips_backward(trainer) or self._is_beside_exact_loss:
-            self._window = Window(float(self.ranks.count))
-            return
-        if prepared not in self._windows:
-            later = accumulation - 1 - prepared.index % accumulation
-            batches = [prepared, *self._pipeline.waiting.rest_of_step(prepared, later)]
-            counts = [batch.counts for batch in batches if batch.counts is not None]
-            window = Window.add_up(counts, len(self.tasks), accumulation, self.ranks)
-            self._windows.update(dict.fromkeys(batches, window))
-        self._window = self._windows.pop(prepared)
+        """Let go of the last batch."""
+        self.prepared = self.current = self.scores = self.gathered = None
+        if self._trainer.training:
+            self._training.begin_batch(prepared, self._is_beside_exact_loss)
 
     def arrive(self, prepared: PreparedBatch, batch: Any) -> None:
         """`batch` is the prepared one, cast or moved by us and so with the same labels."""
@@ -147,48 +147,35 @@ class TaskRun:
 
     def recount_if_changed(self, batch: Any) -> None:
         """A hook of the user's has had the batch, and may have changed its labels."""
-        if self.current is not None:
+        if self.current is not None and batch is not None:
             self.current.recount_if_changed(batch)
 
     # Called by the step.
 
     def gather(self, outputs: Any, batch: Any, log: bool) -> Gathered:
         assert self.current and self.prepared and self.prepared.counts
-        if self._window is not None and self._is_beside_exact_loss:
+        is_training = self._trainer.training
+        if is_training and self._is_beside_exact_loss:
             raise RuntimeError(GATHERING_BESIDE_EXACT_LOSS)
-        losses, window = self.current.losses(outputs, batch), self._window
+        losses = self.current.losses(outputs, batch)
         self._require_labels(losses, batch)
-        if window is None:
-            divisors, scale = losses.counts.divisors, 1.0
-        else:
-            divisors = window.divisors(self.prepared.counts, losses.counts, self.ranks)
-            scale, trained = window.scale, divisors * losses.weights
-            # A task's `count` says nothing of whether any rank has its labels.
-            self._step_may_have_idle_task = not trained.all() or self._has_labels_beside_a_count
+        if is_training:
+            loss = self._training.loss(self.prepared.counts, losses, self.combine)
             self._may_have_forgotten_to_gather = False
-        device = self._trainer.strategy.root_device
-        loss = weigh(losses, divisors, scale, self.combine, device)
-        if loss is None:
-            # Not through the outputs: a zero gradient would still make the optimizer step.
-            loss = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True).clone()
-        if window is not None and self._idle.is_wrapped():
-            loss = self._keep_ranks_in_step(loss, losses, trained)
+        else:
+            loss = self._evaluation_loss(losses)
         self._report.check_later(losses.counts)
         if log and self.scores is None:
-            self.scores = score_batch(losses, window is None or self.module.train_metrics)
-            if window is None:
-                self.gathered = losses
+            self.scores = score_batch(losses, not is_training or self.module.train_metrics)
+            if is_training:
+                self._report.add_to_step(self.scores.sums, losses.counts.divisors)
             else:
-                self._report.add_to_step(self.scores.sums, divisors)
+                self.gathered = losses
         return Gathered(loss, losses, self.module.uid)
 
     @cached_property
     def combine(self) -> Combine | None:
         return self.module.combine_losses if is_users("combine_losses", self.module) else None
-
-    @cached_property
-    def _has_labels_beside_a_count(self) -> bool:
-        return any(self.tasks.tasks[number]._has_labels for number in self.tasks.explicit_counts)
 
     @cached_property
     def _is_beside_exact_loss(self) -> bool:
@@ -213,38 +200,57 @@ class TaskRun:
                 f"The first batch of {stage} loader {name!r} {self.tasks.missing_labels(batch)}"
             )
 
-    def _keep_ranks_in_step(self, loss: Tensor, losses: TaskLosses, trained: np.ndarray) -> Tensor:
-        """`trained` is not 0 for each slot that some rank may back-propagate in this step."""
-        if (losses.counts.found * losses.weights).all():
-            return loss
-        if not self.runs_every_head:
-            return self._idle.reach_all(loss)
-        outputs = []
-        here, anywhere = (self.tasks.sum_by_task(n != 0) for n in (losses.counts.found, trained))
-        for task, is_active, is_in_step in zip(self.tasks.tasks, here, anywhere):
-            if is_in_step and isinstance(output := losses.outputs.get(task.output), Tensor):
-                outputs.append(output)
-                if not is_active and not task._has_labels:
-                    keep_zero_gradient_zero(output, loss)
-        return loss + zero_through(outputs) if outputs else loss
+    def _evaluation_loss(self, losses: TaskLosses) -> Tensor:
+        divisors, device = losses.counts.divisors, self._trainer.strategy.root_device
+        # Under sharding, a module that `combine_losses` calls is gathered from all ranks.
+        shown = np.ones(len(divisors)) * losses.weights if self.runs_every_head else None
+        loss = weigh(losses, divisors, 1.0, self.combine, device, shown)
+        return zero_loss(self._trainer) if loss is None else loss
+
+    def _run_training_step(self, step: Callable[[], Any], *_: Any) -> Any:
+        if self._is_beside_exact_loss:
+            return step()
+        self._training.begin_step(self.current)
+        output = self._lockstep.run_step(step)
+        if output is None and self.module.automatic_optimization and self.scores is not None:
+            self.scores = None
+            self._report.take_back_from_step()
+        return self._training.end_step(output)
+
+    def _can_mask_row(self) -> bool:
+        """A `count` and ExactLoss's mean are of the whole batch, and that hook may move rows."""
+        return not (
+            self._trainer.predicting
+            or self._is_beside_exact_loss
+            or self.tasks.explicit_counts
+            or self._pipeline.has_users_hook(BEFORE)
+        )
+
+    def _may_move_rows(self) -> bool:
+        """Whether a mask by position might miss its row, to go by the stage's batches so far."""
+        has_hook = self._pipeline.has_users_hook(AFTER) or not self._pipeline.moves_batches
+        is_seen_to = self._replaces_labels.get(loops.stage_of(self._trainer), has_hook)
+        return is_seen_to and self._can_mask_row()
+
+    def _make_weighting_shardable(self) -> None:
+        for part in self.module.modules():
+            if isinstance(part, UncertaintyWeighting):
+                part._make_shardable()
 
     # Called by the Trainer, through the mixin's callback.
 
-    def before_backward(self) -> None:
-        if self._ends_idle_step():
-            self._idle.watch_backward()
-
     def after_backward(self) -> None:
-        self._idle.drop_unused_gradients()
-        if self._ends_idle_step():
-            self._idle.add_stand_in()
+        if not loops.is_accumulating(self._trainer) and not self._is_beside_exact_loss:
+            self._lockstep.heads.add_stand_in()
 
     def before_optimizer_step(self, optimizer: Any) -> None:
-        self._idle.remove_stand_in(optimizer)
+        self._lockstep.heads.remove_stand_in(optimizer)
 
     def end_batch(self, outputs: Any) -> None:
         trainer, stage = self._trainer, loops.stage_of(self._trainer)
         current, self.current = self.current, None
+        if current is not None and not self._replaces_labels.get(stage):
+            self._replaces_labels[stage] = current.has_had_other_labels
         if self.scores is not None and self.prepared is not None:
             self._report.add(stage, self.prepared.loader, self.scores)
         if stage != "train":
@@ -273,7 +279,3 @@ class TaskRun:
     def end_epoch(self) -> None:
         self.prepared = self.current = self.scores = self.gathered = None
         self._report.end_epoch(loops.stage_of(self._trainer))
-
-    def _ends_idle_step(self) -> bool:
-        """Whether this backward is the last of a step in which some task has no label."""
-        return self._step_may_have_idle_task and not loops.is_accumulating(self._trainer)

@@ -3,43 +3,71 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
 from ..tasks.label_counts import LabelCounts
-from .ranks import Ranks
+from .ranks import Meeting, Ranks
 
 
-class Window(NamedTuple):
-    """One optimizer step.
+class Window:
+    """A step of several batches on each rank. Their counts are added up during the first forward.
 
     Attributes:
         scale: Undoes DDP's mean over ranks and Lightning's division by `accumulate_grad_batches`,
             which it also applies to a short last window.
-        totals: The divisors of all its batches on all ranks, as `divisors_both_ways` gives them.
-            None without accumulation, where the ranks can wait for the step's own labels.
     """
 
-    scale: float
-    totals: np.ndarray | None = None
-
-    @classmethod
-    def add_up(
-        cls, counts: Sequence[LabelCounts], slots: int, accumulation: int, ranks: Ranks
-    ) -> Window:
-        """Call it on every rank."""
+    def __init__(
+        self, counts: Sequence[LabelCounts], slots: int, accumulation: int, ranks: Ranks
+    ) -> None:
+        self.scale = float(accumulation * ranks.count)
         local = sum((batch.divisors_both_ways() for batch in counts), np.zeros((2, slots)))
-        return cls(float(accumulation * ranks.count), ranks.sum(local))
+        self._wait_for_totals = ranks.begin_sum(Meeting.STEP_COUNTS, local)
 
-    def divisors(self, counted: LabelCounts, gathered: LabelCounts, ranks: Ranks) -> np.ndarray:
+    def divisors(self, counted: LabelCounts, gathered: LabelCounts) -> np.ndarray:
         """The step's divisors, for a batch that was `counted` on the host and is now `gathered`."""
-        if self.totals is None:
-            return ranks.sum(gathered.divisors)
         is_vector = gathered.vector_slots()
         if gathered.divisors is not counted.divisors:
             _require_same(_as_read(counted.divisors_both_ways(), is_vector), gathered)
-        return _as_read(self.totals, is_vector)
+        return _as_read(self._totals, is_vector)
+
+    def end_training_step(self) -> None:
+        self._totals  # noqa: B018 (a rank that has not gathered must learn of a mismatch too)
+
+    @cached_property
+    def _totals(self) -> np.ndarray:
+        return self._wait_for_totals()
+
+
+class SingleBatchWindow:
+    """A step of one batch on each rank. The ranks add up the labels that it gathers.
+
+    Sending the counts before `forward` would save a wait, but the step may yet change its labels,
+    or return None.
+    """
+
+    def __init__(self, slots: int, ranks: Ranks) -> None:
+        self.scale = float(ranks.count)
+        self._slots, self._ranks = slots, ranks
+        self._ranks_gathering: float | None = None
+
+    def divisors(self, counted: LabelCounts, gathered: LabelCounts) -> np.ndarray:
+        if self._ranks.count == 1:
+            return gathered.divisors
+        return self._add_up(gathered.divisors, is_gathering=True)
+
+    def end_training_step(self) -> None:
+        """A rank that has returned without gathering brings zeros, until all have returned."""
+        while self._ranks.count > 1 and self._ranks_gathering not in (0, self._ranks.count):
+            self._add_up(np.zeros(self._slots), is_gathering=False)
+        self._ranks_gathering = None
+
+    def _add_up(self, divisors: np.ndarray, is_gathering: bool) -> np.ndarray:
+        total = self._ranks.sum(Meeting.GATHER_LOSSES, np.append(divisors, is_gathering))
+        self._ranks_gathering = total[-1]
+        return total[:-1]
 
 
 def _as_read(both_ways: np.ndarray, is_vector: np.ndarray) -> np.ndarray:

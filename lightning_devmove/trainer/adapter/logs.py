@@ -6,8 +6,10 @@ their order.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
+
+from ...patches import Patches
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -30,6 +32,12 @@ def keys_logged_by_user(trainer: Trainer) -> set[str]:
     """The keys that `self.log` has been given in the running loop."""
     metas = [result.meta for result in (trainer._results or {}).values()]
     return {m.name for m in metas if m.dataloader_idx is None or not m.add_dataloader_idx}
+
+
+def leave_out_of_means(loop: Any, patches: Patches, is_left_out: Callable[[], bool]) -> None:
+    """Have `self.log` weigh a value by a batch size of 0, while `is_left_out` says so."""
+    stock = loop._results._extract_batch_size
+    patches.set(loop._results, "_extract_batch_size", lambda *a: 0 if is_left_out() else stock(*a))
 
 
 def add_evaluation_results(trainer: Trainer, metrics: Mapping[str, Any]) -> None:

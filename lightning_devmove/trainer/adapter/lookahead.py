@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,7 +21,8 @@ class LookAhead(Iterator[Any]):
     """Stands between a loop's fetcher and its loaders, so the fetcher's counts are unaffected."""
 
     def __init__(self, fetcher: Any, keeps_states: bool) -> None:
-        self._fetcher, self._source = fetcher, fetcher.iterator
+        # The fetcher holds this, and a circle would keep replaced loaders and their workers alive.
+        self._fetcher, self._source = weakref.ref(fetcher), fetcher.iterator
         self._loaders = fetcher.combined_loader
         self._keeps_states = keeps_states and bool(self._loaders._state_dicts())
         self._buffer: deque[_Fetched] = deque()
@@ -44,7 +46,8 @@ class LookAhead(Iterator[Any]):
 
         None past the end, or at a loader's error, which is kept until the loop reaches it.
         """
-        fetcher, buffer = self._fetcher, self._buffer
+        fetcher: Any = self._fetcher()
+        buffer = self._buffer
         # With an unsized loader, the fetcher already holds a batch to learn of the end in time.
         if offset < len(fetcher.batches):
             entry = fetcher.batches[offset] = list(fetcher.batches[offset])
@@ -60,7 +63,8 @@ class LookAhead(Iterator[Any]):
 
     def states_to_save(self) -> list[Any] | None:
         """The loaders' states from before the batches that were fetched but not yet used."""
-        if self._fetcher.batches and self._states_before_latest is not None:
+        fetcher = self._fetcher()
+        if fetcher is not None and fetcher.batches and self._states_before_latest is not None:
             return self._states_before_latest
         return self._buffer[0].states_before if self._buffer else None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import timedelta
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +22,15 @@ _NEEDED = (
     "_logger_connector.should_update_logs",
     "_logger_connector.log_metrics",
     "_results",
+    "_signal_connector._sigterm_notifier_fn",
     "fit_loop._combined_loader",
     "fit_loop._combined_loader_states_to_load",
     "fit_loop._data_fetcher",
+    "fit_loop._data_source.dataloader",
     "fit_loop._should_accumulate",
     "fit_loop._skip_backward",
+    "fit_loop.epoch_loop._results._extract_batch_size",
+    "fit_loop.epoch_loop._should_check_val_fx",
     "fit_loop.epoch_loop.automatic_optimization.run",
     "fit_loop.epoch_loop.val_loop._data_source.is_defined",
     "fit_loop.epoch_loop.batch_progress.current.ready",
@@ -35,6 +40,7 @@ _NEEDED = (
     "predict_loop._data_fetcher",
     "strategy._forward_redirection",
     "validate_loop._data_fetcher",
+    "validate_loop._evaluation_step",
     "validate_loop._logged_outputs",
     "validate_loop._max_batches",
     "validate_loop._print_results",
@@ -56,6 +62,16 @@ def stage_of(trainer: Trainer) -> str:
     if trainer.training:
         return "train"
     return "predict" if trainer.predicting else "test" if trainer.testing else "val"
+
+
+def evaluation_loop(trainer: Trainer) -> Any:
+    """Within `setup`: the loop that this run will validate, test or predict with."""
+    return trainer.fit_loop.epoch_loop.val_loop if trainer.training else trainer._active_loop
+
+
+def timeout_of(trainer: Trainer) -> timedelta | None:
+    """How long the strategy lets a collective wait."""
+    return getattr(trainer.strategy, "_timeout", None)
 
 
 def datamodule_of(trainer: Trainer) -> Any:
@@ -133,6 +149,12 @@ def lengths_of_ended_loaders(loaders: CombinedLoader) -> list[tuple[Any, int]]:
     return [
         (one, length) for one, has_ended in zip(loaders.flattened, cycle._consumed) if has_ended
     ]
+
+
+def own_batch_sampler(loader: Any) -> Any:
+    """Without the wrapper that Lightning puts around it in predict."""
+    batches: Any = getattr(loader, "batch_sampler", None)
+    return batches._batch_sampler if is_a(batches, "_IndexBatchSamplerWrapper") else batches
 
 
 def injects_samplers(trainer: Trainer) -> bool:

@@ -140,7 +140,7 @@ def never_skip_evaluation(trainer: Trainer, patches: Patches) -> None:
 
         patches.set(loop, "setup_data", setup_data)
 
-    patch(_evaluation_loop(trainer), "max_batches" if trainer.predicting else "_max_batches")
+    patch(loops.evaluation_loop(trainer), "max_batches" if trainer.predicting else "_max_batches")
 
 
 def set_up_validation_as_such(trainer: Trainer, patches: Patches) -> None:
@@ -163,7 +163,7 @@ def set_up_validation_as_such(trainer: Trainer, patches: Patches) -> None:
 def wrap_result_printing(trainer: Trainer, patches: Patches, wrap: Callable[[Any], Any]) -> None:
     """Wrap `(results_by_loader, stage)`, which prints the table after validate and test."""
     if trainer.evaluating:
-        loop = _evaluation_loop(trainer)
+        loop = loops.evaluation_loop(trainer)
         patches.set(loop, "_print_results", wrap(loop._print_results))
 
 
@@ -176,8 +176,3 @@ def send_spawn_results_by_file(trainer: Trainer) -> None:
     if loops.spawns_processes(trainer):
         launcher: Any = trainer.strategy.launcher
         launcher._collect_rank_zero_results = by_file(launcher._collect_rank_zero_results)
-
-
-def _evaluation_loop(trainer: Trainer) -> Any:
-    """Within `setup`: the loop that this run will validate, test or predict with."""
-    return trainer.fit_loop.epoch_loop.val_loop if trainer.training else trainer._active_loop

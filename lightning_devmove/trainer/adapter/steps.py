@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
 
 from ...patches import Patches
 
@@ -62,6 +64,37 @@ def wrap_optimization(
         return around(partial(stock, optimizer, batch_idx, kwargs), optimizer, batch_idx)
 
     patches.set(loop, "run", run)
+
+
+def wrap_backward(
+    trainer: Trainer, patches: Patches, around: Callable[[Callable[[], None], Tensor], None]
+) -> None:
+    """`around` gets the backward ready to call, and its loss. It is within the hooks for it."""
+    stock = trainer.precision_plugin.backward
+
+    def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        around(partial(stock, loss, *args, **kwargs), loss)
+
+    patches.set(trainer.precision_plugin, "backward", backward)
+
+
+def replace_backward_loss(
+    trainer: Trainer, patches: Patches, replace: Callable[[Tensor], Tensor]
+) -> None:
+    """Under manual optimization, this comes before DDP looks for the parameters in it."""
+    stock = trainer.strategy.backward
+    patches.set(trainer.strategy, "backward", lambda loss, *a, **k: stock(replace(loss), *a, **k))
+
+
+def loss_in(output: Any) -> Tensor | None:
+    """Of what a training step has returned."""
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return loss if isinstance(loss, Tensor) else None
+
+
+def with_loss(output: Any, loss: Tensor) -> Any:
+    """Lightning makes a plain dict of any mapping, so nothing is lost by doing it here."""
+    return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
 
 def call_after_backward(trainer: Trainer, patches: Patches, action: Callable[[], None]) -> None:

@@ -23,9 +23,9 @@ def stock_cast(trainer: Any) -> tuple[torch.dtype | None, bool]:
             f"Labels cannot be kept from {type(plugin).__name__}'s cast, since it overrides "
             "convert_input. Move that code to on_before_batch_transfer."
         )
-    if single is torch.float32 and is_a(trainer.strategy, "FSDPStrategy"):
-        # FSDP would cast the batch itself, even under a mixed precision.
+    if is_a(trainer.strategy, "FSDPStrategy"):
+        # FSDP would cast the batch itself, even under a mixed precision, and from float64 too.
         config = trainer.strategy.mixed_precision_config
         if config is not None and config.cast_root_forward_inputs and config.param_dtype:
-            single = config.param_dtype
+            return config.param_dtype, plugin_casts
     return None if single is torch.float32 else single, plugin_casts

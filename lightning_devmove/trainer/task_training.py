@@ -1,0 +1,136 @@
+"""A multi-task module's training batch: its share of the step's loss, on any number of ranks."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from torch import Tensor
+
+from ..tasks.current_batch import CurrentBatch
+from ..tasks.gather import Combine, weigh, zero_through
+from ..tasks.label_counts import LabelCounts
+from ..tasks.losses import TaskLosses
+from ..tasks.task_set import TaskSet
+from .adapter import loops
+from .adapter.steps import loss_in, with_loss
+from .idle_heads import keep_zero_gradient_zero, reach, zero_loss
+from .lockstep import Lockstep
+from .prepared_batch import PreparedBatch
+from .ranks import Meeting
+from .waiting_batches import WaitingBatches
+from .window import SingleBatchWindow, Window
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+class TaskTraining:
+    def __init__(
+        self,
+        trainer: Trainer,
+        tasks: Callable[[], TaskSet],
+        lockstep: Lockstep,
+        waiting: WaitingBatches,
+    ) -> None:
+        self._trainer, self._tasks, self._waiting = trainer, tasks, waiting
+        self._ranks, self._heads = lockstep.ranks, lockstep.heads
+        self._is_sharded = loops.is_sharded(trainer)
+        self._windows: WeakKeyDictionary[PreparedBatch, Window] = WeakKeyDictionary()
+        self._window: Window | SingleBatchWindow
+        self._is_in_divisors = False
+        # For SyncBatchNorm, if the running step has gathered: what other ranks go back through.
+        self._gathered_outputs: list[Tensor] | None = None
+
+    def begin_batch(self, prepared: PreparedBatch, is_weighed_elsewhere: bool) -> None:
+        """At a step's first, look ahead for the others' counts."""
+        trainer, slots = self._trainer, len(self._tasks())
+        accumulation = trainer.accumulate_grad_batches
+        if accumulation == 1 or loops.skips_backward(trainer) or is_weighed_elsewhere:
+            self._window = SingleBatchWindow(slots, self._ranks)
+            return
+        if prepared not in self._windows:
+            later = accumulation - 1 - prepared.index % accumulation
+            batches = [prepared, *self._waiting.rest_of_step(prepared, later)]
+            counts = [batch.counts for batch in batches if batch.counts is not None]
+            window = Window(counts, slots, accumulation, self._ranks)
+            self._windows.update(dict.fromkeys(batches, window))
+        self._window = self._windows.pop(prepared)
+
+    def begin_step(self, current: CurrentBatch | None) -> None:
+        is_counted = isinstance(self._window, Window) and current is not None
+        self._is_in_divisors = is_counted and bool(current and current.counts.divisors.any())
+        if current is not None and self._heads.has_sync_batch_norm and not self._is_sharded:
+            # Any head may hold one, so each rank must run the heads that any rank runs.
+            current.need_also(self._ranks.sum(Meeting.ACTIVE_TASKS, current.counts.needed) > 0)
+
+    def loss(self, counted: LabelCounts, losses: TaskLosses, combine: Combine | None) -> Tensor:
+        """For a batch that was `counted` on the host."""
+        divisors = self._window.divisors(counted, losses.counts)
+        self._is_in_divisors |= self._ranks.count > 1 and bool(losses.counts.divisors.any())
+        trained, device = divisors * losses.weights, self._trainer.strategy.root_device
+        # Under sharding, a module that `combine` calls is gathered from all ranks.
+        shown = trained if self._is_sharded else None
+        loss = weigh(losses, divisors, self._window.scale, combine, device, shown)
+        if loss is None:
+            # Not through the outputs: a zero gradient would still make the optimizer step.
+            loss = zero_loss(self._trainer)
+        if not self._heads.is_wrapped():
+            return loss
+        if self._heads.has_sync_batch_norm:
+            self._gathered_outputs = list(self._outputs_in_step(losses, trained).values())
+        is_fully_active = (losses.counts.found * losses.weights).all()
+        return loss if is_fully_active else self._through_idle_outputs(loss, losses, trained)
+
+    def end_step(self, output: Any) -> Any:
+        """What the loop gets for the step's `output`."""
+        self._window.end_training_step()
+        outputs, self._gathered_outputs = self._gathered_outputs, None
+        if not self._trainer.lightning_module.automatic_optimization:
+            return output
+        loss = self._loss_for_none(outputs) if output is None else loss_in(output)
+        return output if loss is None else with_loss(output, self._heads.reach_parameters(loss))
+
+    def _loss_for_none(self, gathered_outputs: list[Tensor] | None) -> Tensor | None:
+        """It is cut off from the model where it can be, since the cause is often a NaN."""
+        trainer = self._trainer
+        if self._is_in_divisors:
+            warnings.warn(
+                "training_step returned None for a batch whose labels the optimizer step had "
+                "counted already. It adds nothing, and the other batches keep their shares. For "
+                "the mean over those alone, mark its labels missing, or return None from the "
+                "collate function.",
+                stacklevel=1,
+            )
+        if not self._heads.is_wrapped():
+            # Without a loss, a precision plugin with a scaler would pass over the whole step.
+            ends_window = isinstance(self._window, Window) and not loops.is_accumulating(trainer)
+            return zero_loss(trainer) if ends_window else None
+        if gathered_outputs is None or self._is_sharded:
+            self._heads.require_no_graph_is_needed("mark its labels missing")
+        return reach(zero_loss(trainer), gathered_outputs or ())
+
+    def _through_idle_outputs(
+        self, loss: Tensor, losses: TaskLosses, trained: np.ndarray
+    ) -> Tensor:
+        """Backward may hold collectives, so it goes wherever another rank's may."""
+        tasks, outputs = self._tasks(), self._outputs_in_step(losses, trained)
+        is_active = tasks.sum_by_task(losses.counts.found != 0)
+        for number, output in outputs.items():
+            if not is_active[number] and not tasks.tasks[number]._has_labels:
+                keep_zero_gradient_zero(output, loss)
+        if self._is_sharded:  # FSDP needs a gradient for each parameter that another rank has used
+            return loss + zero_through(outputs.values()) if outputs else loss
+        return reach(loss, [output for number, output in outputs.items() if not is_active[number]])
+
+    def _outputs_in_step(self, losses: TaskLosses, trained: np.ndarray) -> dict[int, Tensor]:
+        """By task number. `trained` is not 0 for each slot that some rank may back-propagate."""
+        tasks = self._tasks()
+        numbers = np.flatnonzero(tasks.sum_by_task(trained != 0)).tolist()
+        outputs = {number: losses.outputs.get(tasks.tasks[number].output) for number in numbers}
+        return {
+            n: one for n, one in outputs.items() if isinstance(one, Tensor) and one.requires_grad
+        }

@@ -1,4 +1,4 @@
-"""Collecting many rows, two ranks, and importing: python -m benchmarks.loops"""
+"""Collecting many rows, and importing: python -m benchmarks.loops"""
 
 import compileall
 import multiprocessing

@@ -17,6 +17,7 @@ from lightning_devmove import BinaryTask, ExactLoss, gather_losses
 from lightning_devmove.scores.batch_scores import score_batch
 from lightning_devmove.scores.scoreboard import Scoreboard
 from lightning_devmove.tasks.task_set import TaskSet
+from lightning_devmove.trainer.ranks import to_bytes
 
 from .tasks import Ours, Vectorised, holey
 from .timing import QUIET, compare, print_table, show_time, start
@@ -100,7 +101,7 @@ def epoch_end(ranks=256, rows_a_rank=1000):
             board, batch = Scoreboard(TaskSet(tasks)), {"y": holey(rows_a_rank, columns, 0.71)}
             gathered = gather_losses(tasks, torch.randn(rows_a_rank, columns), batch)
             board.add(score_batch(gathered._losses, True))
-            sent = pickle.dumps(board.export())
+            sent = to_bytes(board.export())
 
             def merge(board=board, sent=sent):
                 board.scores([pickle.loads(sent) for _ in range(ranks)])

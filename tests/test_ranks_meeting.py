@@ -46,7 +46,7 @@ def validate_by_the_clock():
         validated, interval = [], {"val_check_interval": timedelta(hours=1)}
         options = {"callbacks": [FastClock(), *callbacks], "accumulate_grad_batches": 2}
         make_trainer(**TWO, **options, **interval).fit(model, data, data)
-        assert validated == [2, 5, 8, 11]
+        assert validated == [3, 7, 11]  # within a step, the ranks hear of it a batch later
 
 
 @pytest.mark.skipif(
@@ -86,7 +86,7 @@ def stop_at_signals():
                 trainer.fit(model, data, data)
             assert trainer.received_sigterm
             stops.append(trainer.fit_loop.epoch_loop.total_batch_idx + 1)
-            assert stops[-1] <= (place[1] + 1 if "train" in place[0] or "back" in place[0] else 12)
+            assert stops[-1] <= (place[1] + 2 if "train" in place[0] or "back" in place[0] else 12)
     return stops
 
 

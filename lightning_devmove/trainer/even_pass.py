@@ -58,7 +58,10 @@ class EvenPass(Iterator[Entry]):
         self.resumed_after = 0
         self._asks = not all(are_true for _, are_true in by_rank)
         self._own_length = sum(own_lengths)
+        self._loader = 0
         self._next_own: Entry | None = None
+        self._wait_for_counts: Callable[[], Any] = lambda: None
+        self._failure: tuple[tuple[int, int], Exception] | None = None
         self._given = [0] * len(own_lengths)
         self._dummy_places: set[tuple[int, int]] = set()
 
@@ -66,7 +69,7 @@ class EvenPass(Iterator[Entry]):
         loader = self._ask_for_loader() if self._asks else self._go_by_lengths()
         if loader is None:
             loader = self._finish_open_step()
-        batch = None
+        batch, self._loader = None, loader
         if self._next_own is not None and self._next_own[2] == loader:
             batch, self._next_own = self._next_own[0], None
         index = self._given[loader]
@@ -95,6 +98,12 @@ class EvenPass(Iterator[Entry]):
     def is_dummy(self, index: int, loader: int) -> bool:
         return (index - self.resumed_after, loader) in self._dummy_places
 
+    def take_turn(self, index: int, loader: int) -> bool:
+        """Whether the batch is a dummy. Raises the loader's error, if it stands in for that."""
+        if self._failure is not None and self._failure[0] == (index - self.resumed_after, loader):
+            raise self._failure[1]
+        return self.is_dummy(index, loader)
+
     @property
     def _position(self) -> int:
         return self.resumed_after + sum(self._given)
@@ -102,8 +111,16 @@ class EvenPass(Iterator[Entry]):
     def _fetch_own(self) -> None:
         # The loop stops at the longest rank's length, so a shorter rank must heed its own limit.
         is_over = self._own_length <= self._position < self.length and self._is_training
-        if self._next_own is None and not is_over:
+        if self._next_own is not None or is_over or self._failure is not None:
+            return
+        try:
             self._next_own = next(self._entries, None)
+        except Exception as error:
+            if self._ranks.count == 1 or not self._dummies.is_kept_everywhere(self._loader):
+                raise
+            # The look-ahead would hold it back and fetch no more, while the other ranks fetch on.
+            self._failure = (self._given[self._loader], self._loader), error
+            self._next_own = None, 0, self._loader
 
     def _go_by_lengths(self) -> int | None:
         self._fetch_own()
@@ -113,17 +130,14 @@ class EvenPass(Iterator[Entry]):
     def _ask_for_loader(self) -> int | None:
         """The first loader of which any rank has a batch left."""
         self._before_asking()
-        # The last place counts failures. The look-ahead holds an error back, and asks no more.
-        counts, error = np.zeros(len(self._given) + 1), None
-        try:
-            self._fetch_own()
-        except Exception as caught:
-            counts[-1], error = 1, caught
+        self._fetch_own()
+        counts = np.zeros(len(self._given))
         if self._next_own is not None:
             counts[self._next_own[2]] = 1
-        counts = self._ranks.sum(Meeting.NEXT_BATCH, counts)
-        if counts[-1]:
-            raise error or RuntimeError("Another rank's loader has failed. See that rank's error.")
+        self._wait_for_counts()  # the last ones, in case the ranks were out of step
+        self._wait_for_counts = self._ranks.begin_sum(Meeting.NEXT_BATCH, counts)
+        if not counts[self._loader]:  # or else this rank knows the answer, and need not wait
+            counts = self._wait_for_counts()
         return next(iter(np.flatnonzero(counts).tolist()), None)
 
     def _finish_open_step(self) -> int:

@@ -52,7 +52,8 @@ class Lockstep:
                 self._join_evaluation()
 
     def begin_batch(self, index: int, loader: int) -> None:
-        self.has_dummy = self._loaders.is_dummy(index, loader)
+        even_pass = self._loaders.even_pass()
+        self.has_dummy = even_pass is not None and even_pass.take_turn(index, loader)
         if self.has_dummy and self.ranks.count > 1 and not self._has_told_of_dummies:
             self._has_told_of_dummies = True
             warnings.warn(
@@ -112,7 +113,7 @@ class Lockstep:
         passes.watch_loaders(loop, patches, partial(self._take_up, make_pass, False))
 
         def start() -> None:
-            roll_call.stop_if_signalled(Meeting.EVALUATION_START)
+            roll_call.begin_evaluation()
             turns.broadcast_buffers(trainer)
 
         end = partial(roll_call.stop_if_signalled, Meeting.EVALUATION_END)

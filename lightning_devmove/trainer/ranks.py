@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import pickle
 from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any
@@ -39,6 +41,8 @@ class Meeting(Enum):
 _NUMBERS = {meeting: number for number, meeting in enumerate(Meeting)}
 # A sum begins with the number of ranks at each meeting, then the number of values that they bring.
 _SIZE, _HEADER = len(Meeting), len(Meeting) + 1
+
+_NUMPYS_DTYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.bool)
 
 Values = np.ndarray | Sequence[float]
 
@@ -112,10 +116,10 @@ class Ranks:
         if self.count == 1:
             return [value]
         self.sum(meeting, ())
-        values = [None] * self.count if self.own == 0 else None
+        sent: Any = [None] * self.count if self.own == 0 else None
         with torch.inference_mode(False):
-            dist.gather_object(value, values, dst=0, group=self._host.group)
-        return values
+            dist.gather_object(to_bytes(value), sent, dst=0, group=self._host.group)
+        return None if sent is None else list(map(pickle.loads, sent))
 
     def exchange(self, meeting: Meeting, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
@@ -133,3 +137,18 @@ class Ranks:
             with torch.inference_mode(False):
                 dist.broadcast_object_list(box, src=source, group=self._host.group)
         return box[0]
+
+
+def to_bytes(value: Any) -> bytes:
+    _ArrayPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+class _ArrayPickler(pickle.Pickler):
+    """Rank 0 loads each rank's metric states, and an array loads far quicker than a tensor."""
+
+    def reducer_override(self, value: Any) -> Any:
+        is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
+        if is_plain and value.dtype in _NUMPYS_DTYPES:
+            return torch.from_numpy, (value.numpy(force=True),)
+        return NotImplemented

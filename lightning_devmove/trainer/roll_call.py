@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..patches import Patches
-from .adapter import turns
+from .adapter import loops, turns
 from .ranks import Meeting, Ranks
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class RollCall:
         self._trainer, self._ranks = trainer, ranks
         self.figures: Callable[[], np.ndarray] = lambda: _NOTHING
         self._summed_figures: np.ndarray | None = None
+        self._unheard: Callable[[], np.ndarray] | None = None
         if ranks.count == 1 or trainer.predicting:
             return
         self._sigterm = turns.Sigterm(trainer, patches)
@@ -44,11 +45,17 @@ class RollCall:
         return self._begin(Meeting.BACKWARD, values)
 
     def summed_figures(self) -> np.ndarray:
-        """After a batch's backward. Holds the roll call, unless that has."""
+        """After a step's last backward. Holds the roll call, unless that has."""
         if self._summed_figures is None:
             self._begin(Meeting.BATCH_END, _NOTHING)()
         assert self._summed_figures is not None
         return self._summed_figures
+
+    def begin_evaluation(self) -> None:
+        if self._trainer.state.fn == "fit":
+            self._hear_earlier()
+            self._clock.is_due = False
+        self.stop_if_signalled(Meeting.EVALUATION_START)
 
     def stop_if_signalled(self, meeting: Meeting) -> None:
         """Outside training. Call it on every rank."""
@@ -63,16 +70,27 @@ class RollCall:
     def _begin(self, meeting: Meeting, values: np.ndarray) -> Callable[[], np.ndarray]:
         flags = [self._sigterm.has_come, self._clock.has_run_out()]
         wait = self._ranks.begin_sum(meeting, np.concatenate([flags, values, self.figures()]))
+        self._hear_earlier()
 
-        def finish() -> np.ndarray:
+        def hear() -> np.ndarray:
             total, end = wait(), len(flags) + len(values)
             if total[0]:
                 self._sigterm.tell_lightning()
             self._clock.is_due, self._summed_figures = bool(total[1]), total[end:]
             return total[len(flags) : end]
 
-        return finish
+        return hear
+
+    def _hear_earlier(self) -> None:
+        hear, self._unheard = self._unheard, None
+        if hear is not None:
+            hear()
+            self._summed_figures = None
 
     def _end_batch(self) -> None:
-        self.summed_figures()
+        if self._summed_figures is None and loops.is_accumulating(self._trainer):
+            # Within a step nothing else makes the ranks wait, so the answer is heard a batch later.
+            self._unheard = self._begin(Meeting.BATCH_END, _NOTHING)
+        else:
+            self.summed_figures()
         self._summed_figures = None

@@ -22,7 +22,7 @@ from lightning_devmove.trainer.ranks import to_bytes
 from .tasks import Ours, Vectorised, holey
 from .timing import QUIET, compare, print_table, show_time, start
 
-ROUNDS, BATCHES, WARM_UP = 5, 100, 12
+ROUNDS, BATCHES, WARM_UP = 5, 80, 12
 
 
 class Stream(IterableDataset):
@@ -57,8 +57,8 @@ class Meter(L.Callback):
         trainer.callback_metrics.update(zip(("seconds", "calls", "bytes"), (last - first) / steps))
 
 
-def measure(way, columns, ranks=2, accumulation=1, kind=list):
-    batches = [{"x": torch.rand(128, 1024), "y": holey(128, columns, 0.71)}] * BATCHES
+def measure(way, columns, ranks=2, accumulation=1, kind=list, rows=128):
+    batches = [{"x": torch.rand(rows, 1024), "y": holey(rows, columns, 0.71)}] * BATCHES
     callbacks = [Meter(), *([ExactLoss("y")] if way == "ExactLoss" else [])]
     options = {"devices": ranks, "strategy": "ddp_fork", "accumulate_grad_batches": accumulation}
     trainer = L.Trainer(
@@ -76,6 +76,7 @@ def step_times():
         "617 columns": {"columns": 617},
         "12 columns, 4 batches a step": {"columns": 12, "accumulation": 4},
         "12 columns, from a stream": {"columns": 12, "kind": Stream},
+        "12 columns, batches of 2,048": {"columns": 12, "rows": 2048},
     }.items():
         rounds = [[measure(way, **case)["seconds"] for way in ways] for _ in range(ROUNDS)]
         inexact, *ours = map(statistics.median, zip(*rounds))

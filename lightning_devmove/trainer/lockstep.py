@@ -58,8 +58,8 @@ class Lockstep:
             self._has_told_of_dummies = True
             warnings.warn(
                 f"Rank {self.ranks.own} has no batch {index} of its own, so it runs an earlier one "
-                "to keep in step. That adds nothing to the gradient, our scores or the means of "
-                "self.log, but your hooks, metrics and batch norm see it.",
+                "to keep in step. Its labels count for nothing, and the means of self.log leave it "
+                "out, but your hooks, metrics and batch norm see it.",
                 stacklevel=2,
             )
 

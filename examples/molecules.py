@@ -1,5 +1,6 @@
 """What the chemistry examples share: a CSV of SMILES and labels, as fingerprints."""
 
+import csv
 from collections import Counter
 
 import numpy as np
@@ -23,6 +24,8 @@ def read_molecules(source, columns):
     `source` is a path or a URL. Rows whose SMILES RDKit cannot parse are left out, and counted.
     """
     table = read_columns(source, ["smiles", *columns])
+    if table.empty:
+        raise ValueError(f"{source} must hold at least one molecule. Found only a header.")
     labels = table[columns].apply(pd.to_numeric, errors="coerce")
     for row, column in np.argwhere((~np.isfinite(labels) & table[columns].notna()).to_numpy())[:1]:
         raise ValueError(
@@ -43,14 +46,18 @@ def read_molecules(source, columns):
 def read_columns(source, columns):
     """The columns as text. Their names match whatever their case."""
     # With a header, pandas would take a row's surplus cell for an index and shift the others.
-    cells = pd.read_csv(source, header=None, dtype=str, skipinitialspace=True)
+    as_text = {"header": None, "dtype": str, "skipinitialspace": True, "encoding": "utf-8-sig"}
+    try:
+        cells = pd.read_csv(source, sep=None, engine="python", **as_text)
+    except (csv.Error, pd.errors.ParserError) as error:
+        raise ValueError(f"{source} must be a table with a header line first. {error}.") from None
     header = [str(name).strip().lower() for name in cells.iloc[0]]
     counts = Counter(header)
     for name in columns:
         if counts[name.lower()] != 1:
             raise ValueError(
-                f"{source} must be comma-separated, and its first line must name the column "
-                f"{name!r} once. Found {cells.iloc[0].tolist()}."
+                f"The first line of {source} must name the column {name!r} once. "
+                f"Found {cells.iloc[0].tolist()}."
             )
     table = cells.iloc[1:, [header.index(name.lower()) for name in columns]]
     return table.set_axis(columns, axis=1).dropna(how="all")

@@ -6,8 +6,10 @@ Lightning's are in trainer/adapter. The tests named test_*contracts.py check wha
 from __future__ import annotations
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -91,6 +93,21 @@ def watch_for_writes(tensor: Tensor) -> None:
 def may_have_been_written(tensor: Tensor) -> bool:
     """Unlike the version counter, this sees edits through `.data` and by batch norm's kernel."""
     return not torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def without_subclass_dispatch() -> Any:
+    """The context in which a subclass's `__torch_function__` calls the operation itself."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def allow_compiling(subclass: type[Tensor]) -> Any:
+    """The context in which torch.compile copes with a subclass that has `__torch_function__`."""
+    if torch.__version__ < "2.7":  # it traces only those that it has been told of
+        torch._dynamo.config.traceable_tensor_subclasses.add(subclass)  # type: ignore[attr-defined]
+    config: Any = sys.modules.get("torch._functorch.config")
+    if hasattr(config, "check_custom_op_aliasing"):  # a first run's check, which fails on one
+        return config.patch(check_custom_op_aliasing=False)
+    return nullcontext()
 
 
 def run_backward_early(tensor: Tensor) -> None:

@@ -66,7 +66,7 @@ def test_labels_keep_every_bit():
 def test_a_label_that_no_row_has_leaves_its_task_idle():
     tasks = [RegressionTask(name) for name in "abc"]
     batch = TaskCollator(tasks)([{"a": 1.0, "b": None}, {"a": 3.0}])
-    assert batch["b"] is None and "c" not in batch
+    assert batch["b"] is batch["c"] is None
     assert list(gather_losses(tasks, {"a": torch.zeros(2)}, batch).losses) == ["a"]
 
 
@@ -145,7 +145,7 @@ def test_strings_and_objects_stay_lists():
 
 def test_a_mask_comes_from_lengths_and_not_from_values():
     rows = [{"ids": [0, 1, 1], "wave": torch.zeros(1, 2)}, {"ids": [], "wave": torch.ones(2, 2)}]
-    batch = TaskCollator([BinaryTask("y")], pad={"ids": 1})(rows)
+    batch = TaskCollator([BinaryTask("y")], pad={"ids": 1, "wave": 0})(rows)
     assert_is(batch["ids"], [[0, 1, 1], [1, 1, 1]], torch.int64)
     assert_is(batch["ids_mask"], [[1, 1, 1], [0, 0, 0]], torch.bool)
     assert_is(batch["wave"], [[[0, 0], [0, 0]], [[1, 1], [1, 1]]], torch.float32)
@@ -153,9 +153,40 @@ def test_a_mask_comes_from_lengths_and_not_from_values():
 
 
 def test_tokens_and_named_inputs_have_a_mask_when_no_row_is_padded():
-    row = {"ids": [4], "wave": [0.5], "flat": [0.5], "attention_mask": [1]}
+    row = {"ids": [4], "wave": [0.5], "flat": [0.5]}
     batch = TaskCollator([BinaryTask("y")], pad={"wave": 0})([row])
     assert batch.keys() - row.keys() == {"ids_mask", "wave_mask"}
+
+
+def test_a_tokenizers_rows_gain_no_key():
+    from transformers import BertConfig, BertForTokenClassification
+
+    def row(length):
+        ids = dict.fromkeys(("input_ids", "token_type_ids", "attention_mask"), [1] * length)
+        return ids | {"labels": [0] * length}
+
+    collate = TaskCollator(MulticlassTask("labels"), pad={"input_ids": 2})
+    config = BertConfig(vocab_size=3, hidden_size=4, num_hidden_layers=1, num_attention_heads=1)
+    for rows in ([row(2), row(3)], [row(2), row(2)]):
+        assert (batch := collate(rows)).keys() == rows[0].keys()
+        assert BertForTokenClassification(config)(**batch).loss.isfinite()
+    unlabelled = [
+        {"input_ids": [1] * n, "attention_mask": [1] * n, "tf": [0.5] * n} for n in (1, 2)
+    ]
+    assert (batch := collate(unlabelled)).keys() == unlabelled[0].keys()
+    assert batch["input_ids"].tolist() == [[1, 2], [1, 1]]
+
+
+@given(st.lists(st.tuples(st.integers(1, 3), st.integers(0, 2), st.booleans()), min_size=1))
+def test_labelled_batches_have_the_same_keys_whatever_their_rows(draws):
+    def row(length, wave, is_rare):
+        optional = {"wave": [0.5] * wave} if wave else {}
+        optional |= {"rare": 1.0, "w": 2.0} if is_rare else {}
+        return {"ids": [1] * length, "y": 0.0, **optional}
+
+    tasks = [RegressionTask("y"), RegressionTask("rare", sample_weight="w")]
+    batch = TaskCollator(tasks, pad={"wave": 0})([row(*draw) for draw in draws])
+    assert batch.keys() == {"ids", "ids_mask", "y", "wave", "wave_mask", "rare", "w"}
 
 
 def test_rows_may_lack_a_named_input():
@@ -239,7 +270,8 @@ def test_align_names_the_input_of_a_label():
         ({}, {}, [{"x": 1.0}, {}], "Input 'x'.*row 1"),
         ({}, {}, [{"x": [[1], [1, 2]]}], "Input 'x'"),
         ({}, {}, [{"x": {"a": 1}}, {"x": 2}], "at 'x'.*int in row 1"),
-        ({}, {}, [{"x": torch.ones(1, 2)}, {"x": torch.ones(1, 3)}], "'x'.*pad_dims"),
+        ({}, {"pad": {"x": 0}}, [{"x": torch.ones(1, 2)}, {"x": torch.ones(1, 3)}], "pad_dims"),
+        ({}, {}, [{"x": [0.5]}, {"x": [0.5, 1.0]}], "'x'.*pass pad="),
         ({}, {}, TWO_INPUTS, "'a' and 'b'.*align="),
         ({}, {"align": {"y": "a"}}, [{"a": [1, 2], "y": [0]}], r"\[1\] labels for \[2\].*row 0"),
         ({}, {"align": {"y": "aa"}}, [{"a": [1], "y": [0]}], "'aa'.*Nearest paths: 'a'"),

@@ -70,9 +70,11 @@ def test_tox21_and_adme(example, tox21_file, tmp_path, capsys):
     assert len(figures(output, "Tox21, mean")) == len(figures(output, "ADME, mean")) == 1
 
 
-def test_molecules_are_read_as_spreadsheets_save_them(example, tmp_path, capsys):
+@pytest.mark.parametrize("separator", [b",", b";", b"\t"])
+def test_molecules_are_read_as_spreadsheets_save_them(example, tmp_path, capsys, separator):
     path = tmp_path / "saved.csv"
-    path.write_bytes(b"\xef\xbb\xbfb, SMILES ,A\r\n1, CCO,\r\n,,\r\n0,C(C,1\r\nNA,CN,0.5\r\n")
+    text = b"\xef\xbb\xbfb, SMILES ,A\r\n1, CCO,\r\n,,\r\n0,C(C,1\r\nNA,CN,0.5\r\n"
+    path.write_bytes(text.replace(b",", separator))
     bits, labels = example("molecules").read_molecules(path, ["a", "b"])
     assert bits.shape == (2, 1024) and not torch.equal(*bits)
     assert labels.nan_to_num(-1).tolist() == [[-1, 1], [0.5, -1]]
@@ -82,7 +84,9 @@ def test_molecules_are_read_as_spreadsheets_save_them(example, tmp_path, capsys)
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("smiles;a\nC;1", "comma-separated.*'smiles'"),
+        ("name;a\nC;1", "first line.*'smiles'"),
+        ("smiles,a\n", "only a header"),
+        ("", "must be a table"),
         ("smiles,a,a\nC,1,0", "'a' once"),
         ('smiles,a\nC,1\nN,"0,5"', "row 3: 'a'.*'0,5'"),
         ("smiles,a\nC,inf", "row 2: 'a'.*'inf'"),

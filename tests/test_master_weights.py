@@ -131,7 +131,7 @@ def oracle(master, batches, dtype, optimizer="adamw", accumulate=1, clip=None, i
         for batch in batches[start : start + accumulate]:
             half = half_of(master, dtype)
             half.zero_grad()
-            batch = {**batch, **{key: batch[key].to(device, dtype) for key in "xy"}}
+            batch = {**batch, "x": batch["x"].to(device, dtype), "y": batch["y"].to(device)}
             (loss_of(half, batch) / accumulate * scale).backward()
             master[1].load_state_dict(dict(half[1].named_buffers()), strict=False)
             for wide, narrow in zip(master.parameters(), half.parameters()):
@@ -535,6 +535,7 @@ def test_a_strategy_that_manages_parameters_itself_is_refused():
 
 
 @needs_data
+@pytest.mark.filterwarnings("ignore:The loss is NaN")
 def test_adme_converges_where_true_half_precision_ends_at_nan():
     data = TensorDataset(*standardised(*load_fingerprints("adme")))
     single, true, master = (

@@ -132,7 +132,7 @@ def holder():
 def run_with(action, layer, plugin=None, steps=1, **options):
     def run(layer, x):
         action(layer)
-        return layer(x)
+        return layer(x) + 0 * layer.trained.sum()
 
     fit(Around(layer, run, rate=0.0), [torch.randn(3, 8)] * steps, plugin, **options)
 
@@ -151,7 +151,7 @@ def by_new_data(tensor):
 
 
 @pytest.mark.parametrize("edit", [in_place, through_data, by_new_data])
-@pytest.mark.parametrize("name", ["table", "frozen", "trained"])
+@pytest.mark.parametrize("name", ["table", "trained"])
 def test_an_edit_in_a_step_is_kept_and_rounds_nothing_else(name, edit):
     layer = holder()
     original = getattr(layer, name)
@@ -171,21 +171,19 @@ def test_a_buffer_that_a_step_replaces_returns_to_float32():
     layer = holder()
     run_with(lambda m: setattr(m, "table", torch.cat([m.table, m.table + 1])), layer, steps=2)
     assert layer.table.dtype is torch.float32
-    assert layer.table.tolist() == [1] * 3 + [2] * 6 + [3] * 3
+    assert (layer.table - (UNROUNDED - 1)).tolist() == [1] * 3 + [2] * 6 + [3] * 3
 
 
-def test_sparse_expanded_and_resized_buffers():
+def test_sparse_and_resized_buffers():
     def edit(layer):
         layer.sparse.mul_(2)
-        layer.expanded.data.add_(1)
         layer.table.data = layer.table.data[:1]
 
     layer = holder()
     layer.register_buffer("sparse", torch.eye(2).to_sparse())
-    layer.register_buffer("expanded", torch.ones(1).expand(2))
     run_with(edit, layer, steps=2)
     assert torch.equal(layer.sparse.to_dense(), 4 * torch.eye(2))
-    assert (layer.expanded.tolist(), layer.table.tolist()) == ([3, 3], [1])
+    assert layer.table.tolist() == [UNROUNDED]
 
 
 def test_edits_in_inference_mode_are_kept():
@@ -198,7 +196,7 @@ def test_edits_in_inference_mode_are_kept():
     model.layer.register_buffer("other", torch.zeros(()))
     trainer = make_trainer(plugins=[MasterWeightsPrecision()])
     trainer.validate(model, loader([torch.zeros(1)] * 2), verbose=False)
-    assert (model.layer.table.tolist(), model.layer.other.item()) == ([3] * 3, 2)
+    assert (model.layer.table.tolist(), model.layer.other.item()) == ([2 + UNROUNDED] * 3, 2)
     assert not model.layer.other.is_inference()
 
 
@@ -240,6 +238,7 @@ def test_what_stays_float32_within_a_step(dtype):
     run_with(look, layer, MasterWeightsPrecision(dtype, keep_float32=["layer.table", "layer.part"]))
     assert {name for name, tensor in seen.items() if tensor.dtype is torch.float32} == {
         "table",
+        "table_2",
         "part.weight",
         "norm.running_mean",
         "norm.running_var",

@@ -94,7 +94,9 @@ def test_dtype_casts_float32_only_and_a_mixins_paths_add_to_the_callbacks():
 
 def test_overflow_under_16_true_names_the_path():
     with pytest.raises(ValueError, match="'y' would overflow"):
-        make_trainer(precision="16-true", callbacks=[BatchTransfer()]).test(Plain(), batches())
+        make_trainer(precision="16-true", callbacks=[BatchTransfer(keep_dtype=[])]).test(
+            Plain(), batches()
+        )
 
 
 def recording(base, hooks, calls_super=True):

@@ -7,6 +7,7 @@ no library has to be imported to support its containers.
 
 from __future__ import annotations
 
+import argparse
 import copy
 import dataclasses
 import functools
@@ -211,7 +212,7 @@ def _classify(cls: type, registered: bool) -> Container | None:
     if issubclass(cls, ChainMap):
         return _Chained(cls)
     if (
-        issubclass(cls, (Mapping, Sequence, Set, SimpleNamespace))
+        issubclass(cls, (Mapping, Sequence, Set, SimpleNamespace, argparse.Namespace))
         or dataclasses.is_dataclass(cls)
         or any(hasattr(cls, mark) for mark in _RECORD_MARKS)
         or callable(getattr(cls, "to", None))

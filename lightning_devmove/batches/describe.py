@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sized, ValuesView
+from collections.abc import Sized
 from functools import reduce
 from operator import getitem
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..text_table import show_bytes, text_table
-from .containers import Container, container_of
 from .devices import Device, resolve_device
+from .hazards import holds_nan, merged_whole_number, stuck_tensors
 from .lookup import visible_children
 from .move import make_policy
 from .overflow import overflowing_value
@@ -22,7 +21,6 @@ from .policy import HOST, OnOverflow, Policy
 from .walk import children_of, tensors_in
 
 MOST_CHILDREN = 16
-_SEARCH_DEPTH = 3
 
 
 class Description(str):
@@ -40,11 +38,11 @@ def describe_batch(
     *,
     dtype: torch.dtype | str | None = None,
     keep_on_host: Paths = (),
-    keep_dtype: Paths = (),
+    keep_dtype: Paths | None = None,
     on_overflow: OnOverflow = "error",
 ) -> str:
     """A tree of `batch`, with what `move_to_device` would do given the same arguments."""
-    policy = make_policy(dtype, keep_on_host, keep_dtype, on_overflow)
+    policy = make_policy(dtype, keep_on_host, keep_dtype, on_overflow).for_batch(batch)
     target = None if device is None else resolve_device(device)
     found = tensors_in(batch, policy.root)  # also refuses a batch that contains itself
     rows: list[list[str]] = []
@@ -73,7 +71,7 @@ def _describe(
         bool(children) and isinstance(node, Sized)
     )
     what = type(node).__name__ + (f" of {len(node)}" if is_counted else "")
-    stuck = [] if children else _stuck(node, _SEARCH_DEPTH)
+    stuck = [] if children else stuck_tensors(node)
     note = (
         f"NOT MOVED: tensors at {', '.join(stuck[:3])}{', ...' * (len(stuck) > 3)}" if stuck else ""
     )
@@ -97,7 +95,7 @@ def _visible_children(node: Any, trail: Trail) -> list[tuple[Any, Trail]]:
 
 
 def _plan(tensor: Tensor, trail: Trail, policy: Policy, target: torch.device | None) -> str:
-    steps = []
+    steps = ["HOLDS NaN"] if holds_nan(tensor) else []
     dtype = policy.dtype_for(tensor.dtype, trail.tags)
     if dtype is not tensor.dtype:
         steps.append(f"cast to {_name(dtype)}")
@@ -105,6 +103,8 @@ def _plan(tensor: Tensor, trail: Trail, policy: Policy, target: torch.device | N
             steps.append(
                 f"{'clamped' if policy.on_overflow == 'clamp' else 'OVERFLOWS'} ({value:g})"
             )
+        if (value := merged_whole_number(tensor, dtype)) is not None:
+            steps.append(f"MERGES whole numbers ({value:.0f})")
     elif policy.dtype_for(tensor.dtype, frozenset()) is not dtype:
         steps.append("dtype kept")
     if HOST in trail.tags:
@@ -116,10 +116,11 @@ def _plan(tensor: Tensor, trail: Trail, policy: Policy, target: torch.device | N
 
 def _needs_attention(node: Any, trail: Trail, policy: Policy) -> bool:
     if isinstance(node, Tensor):
-        return "OVERFLOWS" in _plan(node, trail, policy, None)
+        plan = _plan(node, trail, policy, None)
+        return any(mark in plan for mark in ("OVERFLOWS", "MERGES", "NaN"))
     children = children_of(node)
     if not children:
-        return bool(_stuck(node, _SEARCH_DEPTH))
+        return bool(stuck_tensors(node))
     return any(_needs_attention(child, trail[key], policy) for key, child in children)
 
 
@@ -127,29 +128,7 @@ def _holds_tensors(node: Any) -> bool:
     if isinstance(node, Tensor):
         return True
     children = children_of(node)
-    return (
-        any(_holds_tensors(c) for _, c in children)
-        if children
-        else bool(_stuck(node, _SEARCH_DEPTH))
-    )
-
-
-def _stuck(node: Any, depth: int) -> list[str]:
-    """The attributes of an object that the walk does not enter, under which there are tensors."""
-    if depth == 0 or isinstance(node, (type, str, bytes, int, float)) or container_of(type(node)):
-        return []
-    if isinstance(node, ValuesView) or (isinstance(node, np.ndarray) and node.dtype == object):
-        items = list(node.flat if isinstance(node, np.ndarray) else node)
-        return [f"[{trail.parts[0]}]" for _, trail in tensors_in(items)]
-    container = Container(type(node))
-    opened, values = container.open(node)
-    return [
-        f".{getattr(key, 'names', [key])[-1]}"
-        for key, value in zip(container.keys(opened), values)
-        if tensors_in(value)
-        or _stuck(value, depth - 1)
-        or any(_stuck(c, depth - 1) for _, c in children_of(value))
-    ]
+    return any(_holds_tensors(c) for _, c in children) if children else bool(stuck_tensors(node))
 
 
 def _size(tensor: Tensor) -> int:

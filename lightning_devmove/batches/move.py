@@ -23,7 +23,7 @@ def move_to_device(
     *,
     dtype: torch.dtype | str | None = None,
     keep_on_host: Paths = (),
-    keep_dtype: Paths = (),
+    keep_dtype: Paths | None = None,
     on_overflow: OnOverflow = "error",
 ) -> Batch:
     """Move every tensor of a nested batch, and return the same structure.
@@ -31,9 +31,10 @@ def move_to_device(
     Args:
         batch: Any nesting of containers. It is not changed.
         device: A `torch.device`, a string, a CUDA index, or -1 for the CPU.
-        dtype: What float32 tensors are cast to.
+        dtype: What float32 tensors are cast to. float32 itself narrows float64 tensors.
         keep_on_host: Paths that are not moved.
-        keep_dtype: Paths that are never narrowed.
+        keep_dtype: Paths that are never narrowed. By default, the usual places of labels: whatever
+            is called label, labels, target, targets or y, and the second item of a pair.
         on_overflow: What to do with a finite value that float16 cannot hold.
     """
     if dtype is None and not keep_on_host and not keep_dtype and on_overflow == "error":
@@ -67,21 +68,27 @@ def send(batch: Any, device: torch.device, policy: Policy, ahead: bool = False) 
 
 
 def make_policy(
-    dtype: torch.dtype | str | None, keep_on_host: Paths, keep_dtype: Paths, on_overflow: OnOverflow
+    dtype: torch.dtype | str | None,
+    keep_on_host: Paths,
+    keep_dtype: Paths | None,
+    on_overflow: OnOverflow,
 ) -> Policy:
     return _cached_policy(dtype, _hashable(keep_on_host), _hashable(keep_dtype), on_overflow)
 
 
 @functools.lru_cache(maxsize=256)
 def _cached_policy(
-    dtype: torch.dtype | str | None, keep_on_host: Paths, keep_dtype: Paths, on_overflow: OnOverflow
+    dtype: torch.dtype | str | None,
+    keep_on_host: Paths,
+    keep_dtype: Paths | None,
+    on_overflow: OnOverflow,
 ) -> Policy:
-    paths = parse_all(keep_on_host), parse_all(keep_dtype)
-    return Policy(floating_dtype(dtype), None, *paths, on_overflow)
+    paths = parse_all(keep_on_host), parse_all(keep_dtype or ())
+    return Policy(floating_dtype(dtype), None, *paths, on_overflow, keep_dtype is None)
 
 
 def _hashable(paths: Any) -> Any:
-    if isinstance(paths, str):
+    if paths is None or isinstance(paths, str):
         return paths
     return tuple([tuple(path) if type(path) is list else path for path in paths])
 

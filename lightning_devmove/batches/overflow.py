@@ -16,14 +16,14 @@ def overflowing_value(tensor: Tensor, cast: Tensor | None = None) -> float | Non
     """
     if tensor.is_meta:
         return None
-    values = _stored_values(cast if cast is not None and cast.is_cpu else tensor)
+    values = stored_values(cast if cast is not None and cast.is_cpu else tensor)
     if values.numel() == 0:
         return None
     low, high = torch.aminmax(values)
     if low.item() > -_ROUNDS_TO_INFINITY and high.item() < _ROUNDS_TO_INFINITY:
         return None
     # NaN and true infinities also end up here, and are not overflows.
-    worst = _stored_values(tensor).nan_to_num(0.0, 0.0, 0.0).abs_().max().item()
+    worst = stored_values(tensor).nan_to_num(0.0, 0.0, 0.0).abs_().max().item()
     return worst if worst >= _ROUNDS_TO_INFINITY else None
 
 
@@ -32,12 +32,12 @@ def saturate(tensor: Tensor) -> Tensor:
     if tensor.layout is torch.strided and not tensor.is_nested:
         return torch.where(tensor.isinf(), tensor, tensor.clamp(-LARGEST, LARGEST))
     clamped = (tensor.coalesce() if tensor.is_sparse else tensor).clone()
-    values = _stored_values(clamped)
+    values = stored_values(clamped)
     values.copy_(saturate(values))
     return clamped
 
 
-def _stored_values(tensor: Tensor) -> Tensor:
+def stored_values(tensor: Tensor) -> Tensor:
     if tensor.requires_grad:
         tensor = tensor.detach()
     if tensor.is_sparse:

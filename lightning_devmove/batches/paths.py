@@ -28,6 +28,10 @@ class Exactly(str):
     """A part of a pattern that is never a wildcard."""
 
 
+class AnyCase(str):
+    """A part of a pattern, in lower case, that matches a name in any letter case."""
+
+
 def parse(path: Path) -> Parts:
     if isinstance(path, str):
         parts: Parts = tuple(path.split("."))
@@ -82,7 +86,7 @@ class Place(dict[Any, "Place"]):
     however many patterns there are. `tags` holds the tags of the patterns that select this place.
     """
 
-    __slots__ = ("_known", "_named", "_pending", "_wild", "tags")
+    __slots__ = ("_any_case", "_known", "_named", "_pending", "_wild", "tags")
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
 
@@ -90,6 +94,7 @@ class Place(dict[Any, "Place"]):
         self._known = known
         self._pending = pending
         self._named: dict[str, list[tuple[Any, Parts]]] = {}
+        self._any_case: dict[str, list[tuple[Any, Parts]]] = {}
         self._wild: list[tuple[Any, Parts]] = []
         tags = set()
         for tag, rest in pending:
@@ -102,7 +107,8 @@ class Place(dict[Any, "Place"]):
             elif _is_wildcard(rest[0], "*"):
                 self._wild.append((tag, rest[1:]))
             else:
-                self._named.setdefault(text_of(rest[0]), []).append((tag, rest[1:]))
+                table = self._any_case if type(rest[0]) is AnyCase else self._named
+                table.setdefault(text_of(rest[0]), []).append((tag, rest[1:]))
         self.tags = frozenset(tags)
 
     @classmethod
@@ -114,6 +120,7 @@ class Place(dict[Any, "Place"]):
         pending = list(self._pending if transparent else self._wild)
         for name in names:
             pending += self._named.get(text_of(name), ())
+            pending += self._any_case.get(text_of(name).lower(), ())
         state = frozenset(pending)
         if state not in self._known:
             self._known[state] = Place(state, self._known)

@@ -58,7 +58,7 @@ class Transfer:
         self.keep_alive: list[Tensor] = []
 
     def run(self, batch: Any) -> Sent:
-        policy, kind = self.policy, self.kind
+        policy, kind = self.policy.for_batch(batch), self.kind
         root = policy.root if policy.goes_by_path else None
         try:
             if kind is None:

@@ -18,6 +18,9 @@ from .beside_labels import CollatedLabel, field_with_gaps, sample_weights
 from .label_rule import LabelRule
 from .rows import Padded, Rows, Where
 
+# How the inputs that a tokenizer's attention mask is for are named.
+_TOKENIZERS_ENDINGS = ("_ids", "offset_mapping")
+
 
 class _Input(NamedTuple):
     """An input that was padded along `dims`, to `shape`."""
@@ -30,13 +33,14 @@ class _Input(NamedTuple):
 class TaskCollator:
     """A `collate_fn` for rows in which labels are absent, None or of different lengths.
 
-    Holes and padding in labels get the task's missing value. Padded inputs get a boolean mask,
-    True at real values, under `<key>_mask`. Strings and other objects stay lists.
+    Holes and padding in labels get the task's missing value. Token ids and the inputs in `pad` get
+    a boolean mask, True at real values, under `<key>_mask`, unless the rows bring a tokenizer's
+    `attention_mask`. Strings and other objects stay lists.
 
     Args:
         tasks: The tasks, as `configure_tasks` returns them.
-        pad: By path, the value that pads an input; 0 for any other. An input named here has a
-            mask in every batch, and rows may lack it.
+        pad: By path, the value that pads an input. Rows may lack an input that is named here.
+            Of the others, only token ids and masks may differ in length, and are padded with 0.
         pad_dims: By path, the dimensions of a row's input that are padded; by default the first.
         align: By task name, the path of the input that has one position for each of the task's
             labels, or None if there is none. By default it is the input whose lengths match.
@@ -80,7 +84,7 @@ class TaskCollator:
     def __call__(self, rows: Sequence[Any]) -> Any:
         if not len(rows):
             raise ValueError("A batch must have at least one row. Found none.")
-        split = Rows(list(rows), {*self._rules, *self._weighted, *self._beside, *self._pad})
+        split = self._split(rows)
         batch: dict[Where, Any] = {}
         inputs: dict[Where, _Input] = {}
         labels: dict[Where, Column] = {}
@@ -95,7 +99,7 @@ class TaskCollator:
                 with_gaps.append(where)
             else:
                 with _errors_about(f"Input {show(where)}"):
-                    batch[where] = self._input(where, values, where in split.in_mappings, inputs)
+                    batch[where] = self._input(where, split, inputs)
         for where, rule in self._rules.items():
             if where in split.leaves:
                 with _errors_about(f"Task {rule.task!r}, label {show(where)}"):
@@ -116,17 +120,31 @@ class TaskCollator:
                 batch[where] = field_with_gaps(split.leaves[where], collated(self._beside[where]))
         return split.build(batch.__getitem__)
 
-    def _input(
-        self, where: Where, values: list[Any], is_keyed: bool, inputs: dict[Where, _Input]
-    ) -> Any:
+    def _split(self, rows: Sequence[Any]) -> Rows:
+        """With every named key, so that which rows a batch holds does not decide its keys."""
+        of_labels = [*self._rules, *self._weighted, *self._beside]
+        split = Rows(list(rows), {*of_labels, *self._pad})
+        has_labels = not self._rules.keys().isdisjoint(split.leaves)  # or else they are to predict
+        for where in (*self._pad, *(of_labels if has_labels else ())):
+            split.add_absent(where)
+        return split
+
+    def _input(self, where: Where, split: Rows, inputs: dict[Where, _Input]) -> Any:
+        values, is_keyed = split.leaves[where], where in split.in_mappings
+        is_named, attention_mask = where in self._pad, split.attention_mask_beside(where)
+        is_tokenizers = (
+            attention_mask is not None
+            and is_keyed
+            and (not is_named or where[-1].endswith(_TOKENIZERS_ENDINGS))
+        )
         python_float = torch.float64 if where in self._beside else torch.get_default_dtype()
         column = [arrays.as_tensor(value, python_float) for value in values]
         if all(value is None for value in values):
-            return None
+            return Padded(None, None) if is_named and is_keyed and not is_tokenizers else None
         if any(tensor is None and value is not None for tensor, value in zip(column, values)):
             return values
         shape, dtype = arrays.largest_shape(column), arrays.common_dtype(column)
-        is_named, fill = where in self._pad, self._pad.get(where, 0)
+        fill = self._pad.get(where, 0)
         advice = f"pass pad={{{show(where)}: 0}} to have it padded and masked"
         if not is_named and (gaps := [row for row, t in enumerate(column) if t is None]):
             raise ValueError(
@@ -138,13 +156,31 @@ class TaskCollator:
         is_tokens = is_keyed and len(shape) == 1 and dtype in (torch.int32, torch.int64)
         if not (is_named or is_ragged or is_tokens):
             return arrays.stack(column, shape, dtype, 0)
-        if not is_named and not is_keyed:
+        # Or else it would have a mask in some batches and none in others.
+        has_end_marked = is_keyed and self._is_masked_anyway(where, split, column)
+        if not (is_named or is_tokens or has_end_marked):
             raise ValueError(f"its length differs between rows, so {advice}.")
         if not arrays.can_hold(dtype, fill):
             raise ValueError(f"its pad value must fit in {dtype}. Found {fill!r}.")
         dims = self._padded_dims(where, column, shape)
         inputs[where] = _Input(column, dims, shape)
-        return Padded(arrays.stack(column, shape, dtype, fill), arrays.mask_of(column, shape, dims))
+        padded = arrays.stack(column, shape, dtype, fill)
+        if is_tokenizers or not (is_named or is_tokens):
+            return padded
+        return Padded(padded, arrays.mask_of(column, shape, dims))
+
+    def _is_masked_anyway(self, where: Where, split: Rows, column: Column) -> bool:
+        """Whether it is a mask, has one in the rows, or goes with labels, which mark its end."""
+        *parent, key = where
+        if (
+            key.endswith("mask")
+            or where in self._beside
+            or (*parent, f"{key}_mask") in split.leaves
+        ):
+            return True
+        masks = split.attention_mask_beside(where) or ()
+        lengths = [None if one is None else one.shape[:1] for one in column]
+        return lengths == [None if mask is None else (len(mask),) for mask in masks]
 
     def _padded_dims(self, where: Where, column: Column, shape: list[int]) -> list[int]:
         wanted = self._dims.get(where, [0] if shape else [])

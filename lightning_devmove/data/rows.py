@@ -20,8 +20,8 @@ _DEEPEST = 100
 class Padded(NamedTuple):
     """A padded input of a tuple or dataclass, where there is no room for a key beside it."""
 
-    values: Tensor
-    mask: Tensor
+    values: Tensor | None
+    mask: Tensor | None
 
 
 class Rows:
@@ -36,10 +36,22 @@ class Rows:
         """`named` paths are leaves whatever they hold, and whatever is above one is a container."""
         self.leaves: dict[Where, list[Any]] = {}
         self.in_mappings: set[Where] = set()
-        self._named = named
+        self._named, self._count = named, len(rows)
         self._above = {where[:end] for where in named for end in range(len(where))}
         self._containers: dict[Where, tuple[Any, list[Any]]] = {}
         self._split(rows, ())
+
+    def add_absent(self, where: Where) -> None:
+        """Give a mapping the key that no row has, with None in each."""
+        model, keys = self._containers.get(where[:-1], (None, []))
+        if isinstance(model, Mapping) and where not in self.leaves:
+            keys.append(where[-1])
+            self.leaves[where] = [None] * self._count
+            self.in_mappings.add(where)
+
+    def attention_mask_beside(self, where: Where) -> list[Any] | None:
+        """By row, the mask that a tokenizer has put in the same mapping."""
+        return self.leaves.get((*where[:-1], "attention_mask"))
 
     def build(self, value_at: Callable[[Where], Any], where: Where = ()) -> Any:
         if where in self.leaves:

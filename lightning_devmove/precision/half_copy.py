@@ -26,7 +26,7 @@ class _CastWithSparseGradient(torch.autograd.Function):
 class HalfCopy:
     """`tensor` is the copy. Autograd links it to `master`."""
 
-    __slots__ = ("_alias", "_dtype", "_version", "master", "tensor")
+    __slots__ = ("_alias", "_dtype", "_version", "master", "may_have_changed", "tensor")
 
     def __init__(self, master: Tensor, dtype: torch.dtype, has_sparse_gradient: bool) -> None:
         cast: Any = _CastWithSparseGradient.apply if has_sparse_gradient else Tensor.to
@@ -36,6 +36,7 @@ class HalfCopy:
         if copy.requires_grad:
             # Or DDP could reduce nothing, and no half gradient be freed, until backward had ended.
             _private.run_backward_early(copy)
+        self.may_have_changed = False
         self._version = _private.version_of(copy)
         self._alias = copy.detach() if type(copy) is Tensor and _is_dense(copy) else None
         if self._alias is not None:
@@ -43,7 +44,8 @@ class HalfCopy:
 
     def keep_edits(self) -> None:
         """Carry changes to the copy over to the master, without waiting for the device."""
-        if not self._may_have_changed():
+        self.may_have_changed = self._is_touched()
+        if not self.may_have_changed:
             return
         master, copy = self.master, self.tensor
         with torch.inference_mode(master.is_inference()), torch.no_grad():
@@ -51,13 +53,14 @@ class HalfCopy:
                 master.data = copy.to(master.dtype)
                 return
             # Entries that the step left alone keep their low bits.
-            merged = torch.where(copy == master.to(self._dtype), master, copy)
-            if 0 in master.stride():  # an expanded tensor cannot be written to
-                master.data = merged
-            else:
-                master.copy_(merged)
+            master.copy_(torch.where(copy == master.to(self._dtype), master, copy))
 
-    def _may_have_changed(self) -> bool:
+    def has_surely_changed(self) -> bool:
+        """Unlike `may_have_changed`, this is never true of a kernel that only reads."""
+        is_rebound = self._alias is not None and not self._alias.is_set_to(self.tensor)
+        return is_rebound or _private.version_of(self.tensor) != self._version
+
+    def _is_touched(self) -> bool:
         if self._alias is None:  # it has no plain storage to watch
             return _private.version_of(self.tensor) != self._version
         is_written = _private.may_have_been_written(self._alias)

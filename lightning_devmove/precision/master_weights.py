@@ -23,6 +23,7 @@ from . import refusals
 from .half_model import HalfModel
 from .narrowing import Narrowing
 from .scale_watch import DEFAULT_MIN_SCALE, ScaleWatch, positive_number
+from .update_watch import UpdateWatch
 
 _TWIN_PLUGINS = "pytorch_lightning.plugins"
 
@@ -37,8 +38,8 @@ class MasterWeightsPrecision(_EitherPrecision):
     """Run every step in half precision, and update float32 master weights.
 
     The model's own parameters are the master weights. Within a step, half copies take their
-    place. float16 has a dynamic loss scale: a step that overflows is skipped, and a scale that
-    collapses raises FloatingPointError. bfloat16 is not scaled.
+    place, and buffers keep their digits. float16 has a dynamic loss scale: a step that overflows
+    is skipped, and a scale that collapses raises FloatingPointError. bfloat16 is not scaled.
 
     Args:
         dtype: float16 or bfloat16.
@@ -72,7 +73,7 @@ class MasterWeightsPrecision(_EitherPrecision):
                 f"growth_interval must be a whole number from 1 up. Found {growth_interval!r}."
             )
         self._narrowing = Narrowing(self.dtype, _names(keep_float32))
-        self._policy = Policy(precision=self.dtype)
+        self._policy = Policy(precision=self.dtype, guesses_labels=True)
         self.watch = ScaleWatch(self._min_scale)
         self.scaler: torch.amp.GradScaler | None = None
         if self.dtype is torch.float16:
@@ -81,6 +82,7 @@ class MasterWeightsPrecision(_EitherPrecision):
         self._module: Any = None
         self._fitted_module: Any = None
         self._is_narrowed = False
+        self._updates = UpdateWatch()
         self._for_backward: HalfModel | None = None
 
     @property
@@ -96,6 +98,7 @@ class MasterWeightsPrecision(_EitherPrecision):
         refusals.check_model(module, self._narrowing)
         self._module = module
         if trainer.state.fn == "fit":
+            self._updates = UpdateWatch()
             self._fitted_module = module
         self._renew_scaler(trainer.strategy.root_device.type)
         return module
@@ -133,8 +136,9 @@ class MasterWeightsPrecision(_EitherPrecision):
     @contextmanager
     def train_step_context(self) -> Iterator[None]:
         self._for_backward = None
-        with self._half_model() as half:
+        with self._half_model() as half, self._updates.watching(half):
             yield
+        self._updates.note_step(half)
         self._for_backward = half
 
     def val_step_context(self) -> Any:
@@ -192,6 +196,7 @@ class MasterWeightsPrecision(_EitherPrecision):
         half, self._for_backward = self._for_backward, None
         with nullcontext() if half is None else self._narrowed(half.in_place()):
             super().backward(tensor, model, optimizer, *args, **kwargs)
+        self._updates.refuse_lost_updates()
 
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torchmetrics import Metric
 
 from .. import _private
@@ -40,6 +41,14 @@ class Slot(NamedTuple):
     @property
     def is_sparse_layer(self) -> bool:
         return vars(self.module).get("sparse") is True
+
+    @property
+    def keeps_digits(self) -> bool:
+        """True of a dense buffer, but for TorchScript's, whose operations no subclass can see."""
+        tensor = self.get()
+        is_buffer = self.table is _private.tensor_tables(self.module)[1]
+        is_dense = type(tensor) is Tensor and tensor.layout is torch.strided
+        return is_buffer and is_dense and not isinstance(self.module, ScriptModule)
 
     def get(self) -> Tensor | None:
         # TorchScript's tables have no `get`.

@@ -60,8 +60,9 @@ class Active:
     def select(self, tensor: Tensor) -> Tensor:
         """The labelled part of `tensor`, with no host-device sync.
 
-        The leading dimensions that `tensor` shares with the label, columns aside, become one.
-        With labels `[B, T]`, features `[B, T, H]` give `[count, H]`, and `[B, H]` the active rows.
+        Its last dimension is taken for features. Those before it must be the label's, columns
+        aside, and become one. With labels `[B, T]`, `[B, T, H]` gives `[count, H]`, and `[B, H]`
+        gives the active rows whatever `H` is.
         """
         return tensor if self._current is None else self._select(self._current, tensor)
 
@@ -93,12 +94,14 @@ class Active:
         if labels is None:  # with a count, the labels may be yet to come
             return tensor if current.needed_tasks[self._number] else tensor[:0]
         shape = labels.shape[:-1] if labels.task.columns and len(labels.shape) > 1 else labels.shape
-        shape = shape[:1] if by_row else shape
-        dims = next((d for d in range(len(shape), 0, -1) if tensor.shape[:d] == shape[:d]), 0)
-        if dims == 0:
+        # By rank alone, since sizes may agree by chance.
+        dims = 1 if by_row else max(1, min(len(shape), tensor.ndim - 1))
+        while dims > 1 and shape[dims - 1] == 1 and tensor.shape[dims - 1] != 1:
+            dims -= 1  # a label [B, 1] is one for each row
+        if tensor.shape[:dims] != shape[:dims]:
             raise labels.task.error(
-                f"select needs a tensor that starts like the label's shape, {list(shape)}. "
-                f"Found {list(tensor.shape)}."
+                f"select needs a tensor that starts like the label's shape, {list(shape[:dims])}. "
+                f"Found {list(tensor.shape)}. For the rows that have any label, use select_rows."
             )
         self._note_shown(current, Shown(labels.counted_mask, dims))
         return labels.select(plain(tensor), dims, self._column)

@@ -18,6 +18,7 @@ from .alignment import Shown, outputs_by_key, vectors_shown_by
 from .label_counts import LabelCounts, count_labels
 from .losses import TaskLosses, compute_losses
 from .slice_masks import SliceMasks
+from .task import Task
 from .tensors import to_host_array
 from .unrounded import Rounding, Unrounded
 
@@ -41,10 +42,12 @@ class CurrentBatch:
         known_vectors: dict[tuple[int, int], bool],
         padding: Sequence[Parts],
         rounding: Rounding | None,
+        inputs_are_half: bool,
     ) -> None:
         self.tasks = counts.tasks
         self.shown: dict[int, Shown] = {}
         self._known_vectors, self._padding, self._rounding = known_vectors, padding, rounding
+        self._inputs_are_half = inputs_are_half
         self.has_had_other_labels = False
         self._needed_elsewhere: np.ndarray | None = None
         self._hold(batch, counts)
@@ -102,12 +105,25 @@ class CurrentBatch:
             if not isinstance(label, Tensor) or label is counted:
                 continue
             self.has_had_other_labels = True
+            if _is_half(label) and self._may_have_been_rounded(task, counted):
+                raise task.error(
+                    f"its label has become {label.dtype} after the transfer, which rounds it. List "
+                    "the tensors that it is made from in keep_dtype, or make it in "
+                    "on_before_batch_transfer. If a model has made it, pass it as `.float()`."
+                )
             if self.counts.real_rows is not None and not _have_same_values(label, counted):
                 raise task.error(
                     "its label was replaced after the transfer, in a batch whose last row only "
                     "repeats another rank's. So that row can no longer be told. Make the label in "
                     "on_before_batch_transfer, or edit it in place."
                 )
+
+    def _may_have_been_rounded(self, task: Task, counted: Any) -> bool:
+        if not task._has_labels:
+            return False
+        if isinstance(counted, Tensor) and counted.is_floating_point():
+            return not _is_half(counted)
+        return self._inputs_are_half
 
     def _recount(self, batch: Any, masks: SliceMasks | None = None) -> None:
         rounding = self._rounding
@@ -143,6 +159,10 @@ class CurrentBatch:
             ):
                 if path is not None:
                     self._stamps[number].append((path, source, _stamp(source)))
+
+
+def _is_half(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float16, torch.bfloat16)
 
 
 def _have_same_values(label: Tensor, counted: Any) -> bool:

@@ -24,7 +24,8 @@ class BatchTransfer(Callback):
     Args:
         dtype: What float32 tensors are cast to. A `*-true` precision casts without it.
         keep_on_host: Paths that are not moved.
-        keep_dtype: Paths that are never narrowed. Name the labels here.
+        keep_dtype: Paths that are never narrowed. Without it or tasks, the usual places of labels:
+            whatever is called label, labels, target, targets or y, and the second item of a pair.
         on_overflow: What to do with a finite value that float16 cannot hold.
         prefetch: How many batches to copy ahead, on a side stream. By default, none.
     """
@@ -33,7 +34,7 @@ class BatchTransfer(Callback):
         self,
         dtype: torch.dtype | str | None = None,
         keep_on_host: PathList = (),
-        keep_dtype: PathList = (),
+        keep_dtype: PathList | None = None,
         on_overflow: OnOverflow = "error",
         prefetch: int | None = None,
     ) -> None:

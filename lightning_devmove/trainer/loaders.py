@@ -84,6 +84,15 @@ class Loaders:
             for loader in loops.active_loaders(self._trainer).flattened
         )
 
+    def parts(self) -> tuple[Parts, ...]:
+        """Where single loaders' batches lie in the running loop's."""
+        combined = loops.running_loaders(self._trainer)
+        if combined is None or loops.is_sequential(combined):
+            return (WHOLE_BATCH,)
+        return tuple(
+            path for path, _ in _by_path(combined.iterables, set(map(id, combined.flattened)))
+        )
+
     def padding_in(self, index: int, loader: int) -> tuple[Parts, ...]:
         """The paths of a batch's parts that only keep this rank or loader in step with others."""
         if self.is_dummy(index, loader):

@@ -48,7 +48,9 @@ class PathWatch:
             self.look_again(prepared.batch)
 
     def look_again(self, batch: Any) -> None:
-        matched = {parts for parts in self._unmatched if lookup(batch, parts) is not ABSENT}
+        # TaskCollator puts None at a label's path, though that be mistyped.
+        values = ((parts, lookup(batch, parts)) for parts in self._unmatched)
+        matched = {parts for parts, value in values if value is not ABSENT and value is not None}
         if len(matched) < len(self._unmatched):
             for _, trail in tensors_in(batch, Place.root((p, p) for p in self._unmatched)):
                 matched |= trail.tags

@@ -25,6 +25,7 @@ from .adapter import loops
 from .adapter.batch_hooks import AFTER, BEFORE, HOOKS, TRANSFER
 from .adapter.namespaces import is_users
 from .adapter.patched_trainer import PatchedTrainer
+from .hazard_watch import HazardWatch
 from .hook_effects import HookWatch
 from .loaders import Loaders
 from .lockstep import Lockstep
@@ -49,9 +50,10 @@ class Settings:
         run: What it keeps for the length of the run.
     """
 
-    policy: Policy = field(default_factory=Policy)
+    policy: Policy = field(default_factory=lambda: Policy(guesses_labels=True))
     prefetch: int | None = None
     settled_paths: set[Parts] = field(default_factory=set)
+    reported_hazards: set[Parts] = field(default_factory=set)
     weighs_loss: bool = False
     run: Any = None
 
@@ -215,7 +217,7 @@ class Pipeline:
         if notices_edits and torch.is_inference_mode_enabled():
             with keeping_versions():
                 return self.move(batch, device)
-        moved, copies = send(batch, device, self.policy, self._is_prefetching)
+        moved, copies = send(batch, device, self._policy_for(batch), self._is_prefetching)
         self.copies += copies
         if self.task_run is not None and not self.moves_batches:
             self.task_run.note_move(batch, moved)
@@ -248,6 +250,8 @@ class Pipeline:
 
     def _begin_batch(self, prepared: PreparedBatch) -> None:
         self.paths.look_at(prepared)
+        if self._hazards.is_due(self.paths.first_batch_of is not None):
+            self._hazards.look_at(prepared.batch, self._policy_for(prepared.batch))
         if self.task_run is not None:
             self.task_run.begin_batch(prepared)
         self.waiting.take_turn(prepared)
@@ -309,7 +313,12 @@ class Pipeline:
         return walk(batch, _back_to_host, self.policy.root) if self.policy.keep_on_host else batch
 
     def _cast(self, batch: Any) -> Any:
-        return Transfer(None, self.policy).run(batch)[0] if self.policy.casts else batch
+        return Transfer(None, self._policy_for(batch)).run(batch)[0] if self.policy.casts else batch
+
+    def _policy_for(self, batch: Any) -> Policy:
+        if self.policy.guesses_labels and self.policy.casts:
+            return self.policy.for_batch(batch, self.loaders.parts())
+        return self.policy
 
     def _after_hook(self, batch: Any, loader: int) -> Any:
         if AFTER in self._users_hooks and not self._patched.has_users_strategy:
@@ -372,9 +381,10 @@ class Pipeline:
     @cached_property
     def policy(self) -> Policy:
         policy = self._requested
-        exact = () if self.task_run is None else self.task_run.exact_paths()
-        keep_dtype = policy.keep_dtype + exact
-        return replace(policy, precision=self._patched.precision, keep_dtype=keep_dtype)
+        if self.task_run is not None:
+            keep_dtype = policy.keep_dtype + self.task_run.exact_paths()
+            policy = replace(policy, keep_dtype=keep_dtype, guesses_labels=False)
+        return replace(policy, precision=self._patched.precision)
 
     @cached_property
     def paths(self) -> PathWatch:
@@ -382,8 +392,16 @@ class Pipeline:
         wanted |= dict.fromkeys(self._requested.keep_dtype, "in keep_dtype")
         if self.task_run is not None and not self.trainer.predicting:
             wanted |= self.task_run.label_paths()
-        settings = self.members.get("mixin") or self.members["callback"]
-        return PathWatch(self.trainer, wanted, settings.settled_paths)
+        return PathWatch(self.trainer, wanted, self._mover.settled_paths)
+
+    @cached_property
+    def _hazards(self) -> HazardWatch:
+        is_all_ours = self.moves_batches and AFTER not in self._users_hooks
+        return HazardWatch(self._mover.reported_hazards, reports_stuck_tensors=is_all_ours)
+
+    @property
+    def _mover(self) -> Settings:
+        return self.members.get("mixin") or self.members["callback"]
 
     @cached_property
     def _requested(self) -> Policy:
@@ -394,7 +412,8 @@ class Pipeline:
         return replace(
             policy,
             keep_on_host=policy.keep_on_host + parse_all(module.keep_on_host),
-            keep_dtype=policy.keep_dtype + parse_all(module.keep_dtype),
+            keep_dtype=policy.keep_dtype + parse_all(module.keep_dtype or ()),
+            guesses_labels=policy.guesses_labels and module.keep_dtype is None,
         )
 
     @cached_property

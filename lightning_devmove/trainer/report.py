@@ -84,6 +84,9 @@ class Report:
             on_host = dict(zip(self._step_keys, values.cpu().unbind()))
             self._count_check.verify()
             logs.add_to_next_log(trainer, {key: on_host[key] for key in keys})
+            self._warn_of_nan_step(on_host)
+        elif values.is_cpu:
+            self._warn_of_nan_step(by_key)
         if _STEP_LOSS in metrics and trainer.progress_bar_callback is not None:
             self._show_on_bar(metrics[_STEP_LOSS])
 
@@ -203,7 +206,29 @@ class Report:
             )
         return [key for key in keys if key not in users]
 
+    def _warn_of_nan_step(self, losses_on_host: Mapping[str, Tensor]) -> None:
+        if math.isnan(losses_on_host[_STEP_LOSS]):
+            by_task = zip(self._tasks().tasks, self._step_keys[1:])
+            self._warn_of_nan_loss(t.name for t, key in by_task if losses_on_host[key].isnan())
+
+    def _warn_of_nan_loss(self, task_names: Iterable[str]) -> None:
+        names = [repr(name) for name in task_names]
+        if names and self._not_yet_said("loss", ["NaN"]):
+            rank_zero_warn(
+                f"The loss is NaN for these tasks: {_listed(names)}. One likely cause is a NaN "
+                "among the inputs, which `describe_batch` marks. In an unlabelled row that leaves "
+                "the loss finite, but backward makes every weight NaN. Fill it in, or run the "
+                "model on `self.active[name].select(inputs)`. Others are a learning rate that is "
+                "too high, an overflow in float16, and a loss of your own that divides by 0."
+            )
+
     def _warn_of_nan(self, stage: str, scores: Scores) -> None:
+        if math.isnan(scores.figures.get("loss", 0)):
+            self._warn_of_nan_loss(
+                name
+                for name in self._tasks().names
+                if scores.rows[name]["labels"] and math.isnan(scores.rows[name]["loss"])
+            )
         if keys := self._not_yet_said("undefined", (f"{stage}/{key}" for key in scores.undefined)):
             rank_zero_warn(
                 f"Undefined, for lack of labels or of one of their classes: {keys}. These are "
@@ -220,8 +245,7 @@ class Report:
         said = vars(self._module).setdefault("_devmove_said", set())
         new = [key for key in keys if (topic, key) not in said]
         said.update((topic, key) for key in new)
-        more = f" and {len(new) - _MOST_NAMED} more" if len(new) > _MOST_NAMED else ""
-        return ", ".join(new[:_MOST_NAMED]) + more
+        return _listed(new)
 
     def _compactly(self, print_results: Callable[..., None]) -> Callable[..., None]:
         """With many figures, print their own table in place of a line for each key."""
@@ -247,6 +271,11 @@ class Report:
     @cached_property
     def _count_check(self) -> CountCheck:
         return CountCheck(self._tasks())
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def _as_copies(keys: list[str], values: list[Tensor]) -> dict[str, Tensor]:

@@ -133,11 +133,12 @@ class TaskRun:
         """`batch` is the prepared one, cast or moved by us and so with the same labels."""
         self.prepared = prepared
         if prepared.counts is not None:
-            may_round = self.tasks.has_slices and self._pipeline.policy.casts
+            policy = self._pipeline.policy
+            may_round = self.tasks.has_slices and policy.casts
             rounding = Rounding(prepared.batch, batch) if may_round else None
             counts = prepared.counts.moved(batch)
             self.current = CurrentBatch(
-                batch, counts, self._known_vectors, prepared.padding, rounding
+                batch, counts, self._known_vectors, prepared.padding, rounding, policy.makes_half
             )
 
     def note_move(self, batch: Any, moved: Any) -> None:

@@ -26,11 +26,12 @@ class TransferMixin(BatchHookDispatch, _Module):
 
     Attributes:
         keep_on_host: Paths that are not moved, besides the callback's.
-        keep_dtype: Paths that are never narrowed, besides the callback's.
+        keep_dtype: Paths that are never narrowed, besides the callback's. If neither names any, and
+            there are no tasks, the usual places of labels are kept.
     """
 
     keep_on_host: Paths = ()
-    keep_dtype: Paths = ()
+    keep_dtype: Paths | None = None
     _devmove_pipeline = None  # not annotated, or TorchScript would take it for state
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

@@ -131,6 +131,11 @@ def active_loaders(trainer: Trainer) -> CombinedLoader:
     return active_fetcher(trainer).combined_loader
 
 
+def running_loaders(trainer: Trainer) -> CombinedLoader | None:
+    """`active_loaders`, for a caller that may come before the loop has any."""
+    return getattr(trainer._active_loop, "_combined_loader", None)
+
+
 def is_sequential(loaders: CombinedLoader) -> bool:
     return loaders._mode == "sequential"
 

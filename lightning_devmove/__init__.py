@@ -22,6 +22,7 @@ from .tasks.row import RowTask
 from .tasks.slice_head import SliceAwareHead
 from .tasks.task import Task
 from .tasks.weighting import UncertaintyWeighting
+from .trainer import mixer_link  # noqa: F401 (it lets a TaskMixer learn of its Trainer)
 from .trainer.batch_transfer import BatchTransfer
 from .trainer.monitor import TransferMonitor
 from .trainer.multitask_mixin import MultiTaskMixin

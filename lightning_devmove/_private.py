@@ -100,14 +100,11 @@ def without_subclass_dispatch() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def allow_compiling(subclass: type[Tensor]) -> Any:
-    """The context in which torch.compile copes with a subclass that has `__torch_function__`."""
-    if torch.__version__ < "2.7":  # it traces only those that it has been told of
-        torch._dynamo.config.traceable_tensor_subclasses.add(subclass)  # type: ignore[attr-defined]
+def allow_compiling_subclasses() -> Any:
+    """A context. On its first run, a compiled graph checks for aliases, and fails on a subclass."""
     config: Any = sys.modules.get("torch._functorch.config")
-    if hasattr(config, "check_custom_op_aliasing"):  # a first run's check, which fails on one
-        return config.patch(check_custom_op_aliasing=False)
-    return nullcontext()
+    has_check = hasattr(config, "check_custom_op_aliasing")
+    return config.patch(check_custom_op_aliasing=False) if has_check else nullcontext()
 
 
 def run_backward_early(tensor: Tensor) -> None:

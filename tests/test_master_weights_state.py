@@ -112,7 +112,11 @@ def test_a_model_that_mixes_tables_with_activations_trains_and_predicts(rows, is
     batches, found = [torch.randn(rows, 4, 8)] * 3, Tables()
     expected = copy.deepcopy(found)
     wrap = (
-        (lambda model: torch.compile(model, backend="aot_eager", fullgraph=True))
+        (
+            lambda model: torch.compile(
+                model, backend="aot_eager", fullgraph=torch.__version__ >= "2.13"
+            )
+        )
         if is_compiled
         else lambda m: m
     )

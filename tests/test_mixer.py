@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import random
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -24,6 +25,9 @@ from torch.utils.data import (
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_devmove import TaskMixer
+from lightning_devmove.data import sharder
+
+from .helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:This DataLoader will create")
 
@@ -470,7 +474,7 @@ class Bypassing(DataLoader):
         ({"a": [1]}, {"num_replicas": 2, "rank": 0}, "'a'.*already_sharded"),
         ({"a": [1]}, {"num_replicas": 2, "rank": 2}, "rank must.*Found 2"),
         ({"a": [1]}, {"schedule": "random"}, "round_robin.*'random'"),
-        ({"a": [1]}, {"seed": None}, "seed must"),
+        ({"a": [1]}, {"seed": 0.5}, "seed must"),
         ({"a": [1]}, {"weights": {"b": 1}}, r"keys \['a'\]"),
         ({"a": [1]}, {"weights": {"a": -1}}, "'a'.*Found -1"),
         ({"a": [1]}, {"weights": {"a": 0}}, "above 0"),
@@ -497,8 +501,8 @@ def test_a_state_that_does_not_fit_is_refused():
     mixer = TaskMixer(three())
     next(iter(mixer))
     state = mixer.state_dict()
-    with pytest.raises(ValueError, match=r"version 1\. Found 2"):
-        mixer.load_state_dict({**state, "version": 2})
+    with pytest.raises(ValueError, match=r"up to 2\. Found 3"):
+        mixer.load_state_dict({**state, "version": 3})
     other = TaskMixer(three(batch_size=1))
     other.load_state_dict(state)
     with pytest.raises(ValueError, match=r"'a': 4.*Found.*'a': 8"):
@@ -522,6 +526,96 @@ def test_a_sampler_that_cannot_repeat_its_order_is_not_resumed():
 
     with pytest.raises(ValueError, match=r"'a'.*Found a Rotating"):
         broken_off(make, 6)
+
+
+@pytest.mark.parametrize("kind", ["ordered", "shuffled", "stream"])
+@pytest.mark.parametrize("options", [{"temperature": 5}, {"weights": {"a": 1, "b": 9}}])
+def test_a_loader_goes_on_where_the_last_epoch_left_it(kind, options):
+    def make():
+        data = Stream(50) if kind == "stream" else range(50)
+        long = DataLoader(data, 2, shuffle=kind == "shuffled")
+        return TaskMixer({"a": long, "b": numbers(6, 100)}, **options), data
+
+    mixer, data = make()
+    epochs = [epoch(mixer) for _ in range(20)]
+    seen = [row for row in rows(rows(epochs)) if row < 100]
+    assert sorted(seen[:50]) == sorted(seen[50:100]) == list(range(50))
+    assert (seen[:50] != seen[50:100]) == (kind == "shuffled")
+    assert kind != "stream" or data.loaded == seen  # nothing is read twice
+    other, _ = make()
+    other.set_epoch(7)
+    assert epoch(other) == epochs[7]
+
+
+def test_the_repeats_move_with_a_pass_that_spans_epochs():
+    def make(size, **share):
+        return TaskMixer(
+            {"a": numbers(9, 0, size), "b": numbers(5, 100, size)}, temperature=9, **share
+        )
+
+    whole, *shares = make(4), *(make(2, num_replicas=2, rank=rank) for rank in (0, 1))
+    for _ in range(6):
+        assert [sorted(rows(step)) for step in zip(*map(counted, shares))] == epoch(whole)
+
+
+class RarelyNoisy(Noisy):
+    def __getitem__(self, index):
+        return super().__getitem__(index) if index % 20 == 19 else torch.zeros(4)
+
+
+def test_augmentation_that_draws_for_few_rows_is_resumed():
+    def make():
+        return TaskMixer({"a": DataLoader(RarelyNoisy(40), 1)})
+
+    assert all(broken_off(make, stop) == unbroken(make) for stop in (1, 25, 41))
+
+
+def test_indices_are_streamed():
+    mixer = TaskMixer({"a": DataLoader(range(100_000_000), 256), "b": numbers(4)}, "sequential")
+    tracemalloc.start()
+    first = next(iter(mixer))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert first.tolist() == list(range(256)) and peak < 4 << 20
+
+
+class Drawing:
+    def __len__(self):
+        return 11
+
+    def __iter__(self):
+        return (
+            (np.random.randint(9) + random.randrange(9) + torch.randint(9, ()).item())
+            for _ in range(11)
+        )
+
+
+def test_the_size_of_a_chunk_changes_no_draw(monkeypatch):
+    def make():
+        return TaskMixer({"a": DataLoader(Noisy(30), 2, sampler=Drawing())})
+
+    expected = unbroken(make)
+    monkeypatch.setattr(sharder, "_ROWS_AT_ONCE", 4)
+    assert unbroken(make) == expected == broken_off(make, 9)
+
+
+def test_a_plain_loop_follows_seed_everything_on_one_process(monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "5")
+    assert epoch(TaskMixer(three(shuffle=True))) == epoch(TaskMixer(three(shuffle=True), seed=5))
+    with pytest.warns(UserWarning, match="pass it a seed"):
+        found = epoch(TaskMixer(three(shuffle=True), num_replicas=2, rank=0))
+    assert found == epoch(TaskMixer(three(shuffle=True), seed=0, num_replicas=2, rank=0))
+
+
+def test_a_state_of_version_1_resumes(monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "5")
+    stored = torch.load(ROOT / "tests" / "stored" / "mixer-1.pt", weights_only=True)
+    stream = type("Later", (Stream,), {"__iter__": lambda _: iter(range(100, 110))})(10)
+    loaders = {"a": numbers(20, shuffle=True), "b": DataLoader(stream, 2)}
+    mixer = TaskMixer(loaders, weights={"a": 1, "b": 1})
+    mixer.load_state_dict(stored["state"])
+    assert stored["state"]["version"] == 1 and epoch(mixer) == stored["rest"]
+    assert len(epoch(mixer)) == 15
 
 
 def test_two_loops_cannot_share_a_mixer():

@@ -1,5 +1,8 @@
 """TaskMixer in a Trainer, against a plain torch loop."""
 
+import os
+import signal
+from contextlib import suppress
 from pathlib import Path
 
 import lightning as L
@@ -14,7 +17,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from lightning_devmove import BatchTransfer, MultiTaskMixin, RegressionTask, TaskMixer
 from lightning_devmove.trainer.pipeline import Pipeline
 from tests.helpers import make_trainer
-from tests.processes import run_ranks
+from tests.processes import rank, run_ranks
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*set_vital",
@@ -233,41 +236,86 @@ def test_a_batch_that_an_exception_struck_is_not_lost(step):
     assert_resumes(fit(Plain, make_mixer())[0], step, resumed)
 
 
-saved_in_mid_epoch = pytest.mark.filterwarnings("ignore:A TaskMixer was saved in mid-epoch")
+class Stopping(L.Callback):
+    """After `batches` batches it stops as max_time does, is struck, or saves from validation."""
+
+    def __init__(self, how, batches):
+        self.how, self.batches = how, batches
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if self.how == "time" and len(module.seen) == self.batches:
+            trainer.should_stop = True
+        if self.how == "signal" and len(module.seen) == self.batches:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def on_before_backward(self, trainer, module, loss):
+        if self.how == "error" and len(module.seen) == self.batches:
+            raise MemoryError
+
+    def on_validation_end(self, trainer, module):
+        if self.how == "validation" and len(module.seen) == self.batches:
+            trainer.save_checkpoint("stopped.ckpt")
+
+    def on_train_epoch_end(self, trainer, module):
+        if self.how == "time":
+            trainer.save_checkpoint("stopped.ckpt")
+
+    def on_exception(self, trainer, *_):
+        trainer.save_checkpoint("stopped.ckpt")
+
+
+@pytest.mark.parametrize("how", ["time", "signal", "error", "validation"])
+@pytest.mark.parametrize("kind", [Plain, AsksForSteps, Mixed])
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_a_run_stopped_anywhere_resumes_to_the_unbroken_runs_weights(how, kind, accumulation):
+    options = {"accumulate_grad_batches": accumulation, "is_told": False, "max_epochs": 2}
+    options |= {"validates": True, "val_check_interval": 1} if how == "validation" else {}
+    whole, _ = fit(kind, make_mixer(temperature=5), **options)
+    for batches in (1, 3, 5, 7, 8, 10, 15):
+        with suppress(MemoryError, SystemExit):
+            fit(kind, make_mixer(temperature=5), callbacks=[Stopping(how, batches)], **options)
+        resumed, trainer = fit(kind, make_mixer(temperature=5), "stopped.ckpt", **options)
+        assert resumed.seen == whole.seen[-len(resumed.seen) :] and trainer.current_epoch == 2
+        assert torch.equal(resumed.weights(), whole.weights()), batches
 
 
 @pytest.mark.parametrize("validates", [False, True])
 @pytest.mark.parametrize("limits", [{}, {"max_epochs": -1, "max_steps": 24}])
-def test_plain_resumes_need_no_callback(validates, limits):
+def test_resumes_need_no_callback(validates, limits):
     options = {"validates": validates, "is_told": False, **limits}
-    with pytest.warns(UserWarning, match=r"saved in mid-epoch.*Add BatchTransfer\(\)"):
-        whole, _ = fit(Plain, make_mixer(), callbacks=[saving(every_n_train_steps=1)], **options)
+    whole, _ = fit(Plain, make_mixer(), callbacks=[saving(every_n_train_steps=1)], **options)
     for step in (3, 8, 11):
         resumed, _ = fit(Plain, make_mixer(), f"saved/step={step}.ckpt", **options)
         assert_resumes(whole, step, resumed)
     callback = ModelCheckpoint("ends", "{step}", save_top_k=-1)
     fit(Plain, make_mixer(), callbacks=[callback], **options)
-    if "max_steps" not in limits:
-        assert_resumes(whole, 8, fit(Plain, make_mixer(), "ends/step=8.ckpt", **options)[0])
-        return
-    with pytest.raises(RuntimeError, match=r"an epoch that is over. Add BatchTransfer\(\)"):
-        fit(Plain, make_mixer(), "ends/step=8.ckpt", **options)
+    assert_resumes(whole, 8, fit(Plain, make_mixer(), "ends/step=8.ckpt", **options)[0])
+    fit(Plain, make_mixer(), max_steps=3, is_told=False)[1].save_checkpoint("stopped.ckpt")
+    assert_resumes(whole, 3, fit(Plain, make_mixer(), "stopped.ckpt", **options)[0])
 
 
-@saved_in_mid_epoch
-def test_without_a_callback_a_resume_that_is_in_doubt_is_refused():
-    class Failing(Plain):
-        def on_after_backward(self):
-            assert self.global_step < 3
+def test_the_seed_is_lightnings_and_on_a_resume_the_checkpoints():
+    def seen(seed, mixer, *args, **options):
+        L.seed_everything(seed, verbose=False)
+        return fit(Plain, mixer, *args, is_told=False, **options)[0]
 
-    options = {"is_told": False, "max_epochs": -1}
-    fit(Plain, make_mixer(), max_steps=3, **options)[1].save_checkpoint("stopped.ckpt")
-    with pytest.raises(AssertionError):
-        fit(Failing, make_mixer(), callbacks=[OnExceptionCheckpoint(".")], **options)
-    for path, doubt in (("stopped.ckpt", "max_steps"), ("on_exception.ckpt", "an exception")):
-        with pytest.raises(RuntimeError, match=rf"since {doubt}.*Add BatchTransfer\(\)"):
-            fit(Plain, make_mixer(), path, max_steps=9, **options)
-        assert len(fit(Plain, make_mixer(), path, max_epochs=-1, max_steps=9)[0].seen) == 6
+    shared = make_mixer()
+    first = seen(1, shared, callbacks=[saving(every_n_train_steps=3)])
+    assert first.seen == seen(7, make_mixer(seed=1)).seen != seen(2, shared).seen
+    assert_resumes(first, 3, seen(5, make_mixer(), "saved/step=3.ckpt"))
+    seen(1, make_mixer(), callbacks=[ModelCheckpoint("ends", "{step}", save_top_k=-1)])
+    assert_resumes(first, 8, seen(5, make_mixer(), "ends/step=8.ckpt"))
+
+
+def fit_with_a_seed_for_each_rank():
+    L.seed_everything(3 + rank(), verbose=False)
+    return fit(Plain, make_mixer(), devices=2, strategy="ddp_find_unused_parameters_true")[0].seen
+
+
+def test_ranks_follow_the_first_ones_seed():
+    for own, seen in enumerate(run_ranks(2, fit_with_a_seed_for_each_rank)):
+        mixer = make_mixer(seed=3, num_replicas=2, rank=own)
+        assert seen == [batch["id"].tolist() for _ in range(3) for batch in mixer]
 
 
 def test_a_mixer_that_a_combined_loader_cycles_is_reshuffled_and_resumed():
@@ -343,7 +391,7 @@ def test_scoring_a_mixer_draws_no_warning_of_labels_that_come_later():
 
 def fit_with_lightnings_splitting_off():
     trainer = make_trainer(strategy="ddp", devices=2, use_distributed_sampler=False)
-    trainer.fit(Mixed(), make_mixer())
+    trainer.fit(Plain(), make_mixer())
 
 
 def test_rows_that_may_have_been_split_by_hand_are_not_split_again():

@@ -66,8 +66,8 @@ class Cursor:
     def _follow(self, asked: int, length: int, fit: FitProgress) -> None:
         if fit.done:
             self.shift = asked - self.epoch
-            # An exception may have struck a batch that was fetched, which is then due again.
-            if not self.is_loaded or self.lap * length + self.position == fit.done + 1:
+            # Batches that were fetched for a step which was never taken are due again.
+            if not self.is_loaded or self.lap * length + self.position > fit.done:
                 self.lap, self.position = divmod(fit.done, length)
         elif asked > self.epoch + self.shift:
             self.epoch += bool(self.lap or self.position)

@@ -14,14 +14,14 @@ from torch.utils.data import Dataset, IterableDataset
 from .indexed_source import IndexedSource, has_indices
 from .randomness import seed_of
 from .schedule import Schedule, require_count
-from .source import LoaderEpoch, Share, Source, StreamSource, loader_error
+from .source import LoaderEpoch, PassPart, Share, Source, StreamSource, loader_error
 
 
 class Epoch(NamedTuple):
     """For each batch, the number of its loader; and the batches that are repeats."""
 
     number: int
-    turns: list[int]
+    turns: np.ndarray
     repeats: set[int]
 
 
@@ -29,6 +29,7 @@ class EpochPlan:
     """Attributes:
     length: The batches in an epoch.
     description: All that decides the epochs, as text for checkpoints and messages.
+    first_epoch: The one in which every loader begins at its start.
     used: By loader, the batches handed out since the start of the epoch.
     """
 
@@ -39,8 +40,10 @@ class EpochPlan:
         seed: int,
         sharded: Collection[str],
         share: Share,
+        first_epoch: int,
     ) -> None:
-        self.share, self._schedule, self._seed = share, schedule, seed
+        self.share, self._schedule, self.seed = share, schedule, seed
+        self.first_epoch = first_epoch
         self._sources: list[Source] = [
             (IndexedSource if has_indices(loader) else StreamSource)(
                 name, loader, cap, share, name in sharded
@@ -69,39 +72,35 @@ class EpochPlan:
         if lengths == self._lengths:
             return
         self._lengths = lengths
+        # An epoch, and what those before it leave of each loader's pass.
+        self._carried: tuple[int, list[PassPart | None]] | None = None
         self._quotas = self._schedule.quotas(list(lengths.values()))
         self.length = int(sum(self._quotas))
         self.description = (
-            f"lengths {lengths}, seed {self._seed}, {self.share.ranks} ranks, {self._schedule}"
+            f"lengths {lengths}, seed {self.seed}, {self.share.ranks} ranks, {self._schedule}"
         )
 
     def epoch(self, number: int) -> Epoch:
         if self._epoch is None or self._epoch.number != number:
-            turns = self._schedule.turns(self._quotas, seed_of(self._seed, number))
+            turns = self._schedule.turns(self._quotas, seed_of(self.seed, number))
             repeats: set[int] = set()
-            for turn, source in enumerate(self._sources):
+            for turn, (source, part) in enumerate(zip(self._sources, self._carried_into(number))):
                 if source.ends_in_padding:
-                    ends = np.flatnonzero(turns == turn)[source.length - 1 :: source.length]
-                    repeats.update(ends.tolist())
-            self._epoch = Epoch(number, turns.tolist(), repeats)
+                    first = source.length - 1 - (part.start if part else 0)
+                    repeats.update(np.flatnonzero(turns == turn)[first :: source.length].tolist())
+            self._epoch = Epoch(number, turns, repeats)
         return self._epoch
 
     def open(
         self, epoch: int, lap: int, position: int, saved: Mapping[int, Any]
     ) -> list[Iterator[Any]]:
         """Each loader's batches from `position` in the epoch on. A loader starts at its turn."""
-        turns = np.array(self.epoch(epoch).turns)
-        self.used = np.bincount(turns[:position], minlength=len(self._sources)).tolist()
-        stops = np.bincount(turns, minlength=len(self._sources)).tolist()
+        taken = self.epoch(epoch).turns[:position]
+        self.used = [int(np.count_nonzero(taken == turn)) for turn in range(len(self._sources))]
+        whole = self._loader_epochs_of(epoch, lap, self._carried_into(epoch))
         self._loader_epochs = [
-            LoaderEpoch(
-                key=(self._seed, epoch, lap, str(source.name)),
-                start=self.used[turn],
-                stop=stops[turn],
-                first_pass=(epoch + lap) * math.ceil(self._quotas[turn] / source.length),
-                saved=saved.get(turn, {}),
-            )
-            for turn, source in enumerate(self._sources)
+            one._replace(start=self.used[turn], saved=saved.get(turn, {}))
+            for turn, one in enumerate(whole)
         ]
         return [
             source.batches(loader_epoch)
@@ -111,7 +110,7 @@ class EpochPlan:
     def states(self) -> dict[int, Any]:
         """Of the loaders that are part of the way through the epoch."""
         return {
-            turn: loader_epoch.saved if used == loader_epoch.start else source.state(used)
+            turn: loader_epoch.saved if used == loader_epoch.start else source.state()
             for turn, (source, loader_epoch, used) in enumerate(
                 zip(self._sources, self._loader_epochs, self.used)
             )
@@ -144,6 +143,36 @@ class EpochPlan:
                     f"ranks. Found {descriptions[0]} on rank 0, and {description} on rank {rank}."
                 )
         self._is_compared = True
+
+    def _loader_epochs_of(
+        self, epoch: int, lap: int, carried: list[PassPart | None]
+    ) -> list[LoaderEpoch]:
+        counts = self._schedule.counts(self._quotas, seed_of(self.seed, epoch))
+        return [
+            LoaderEpoch(
+                key=(self.seed, epoch, lap, str(source.name)),
+                start=0,
+                stop=counts[turn],
+                first_pass=(epoch + lap) * math.ceil(self._quotas[turn] / source.length),
+                carried=carried[turn],
+                saved={},
+            )
+            for turn, source in enumerate(self._sources)
+        ]
+
+    def _carried_into(self, epoch: int) -> list[PassPart | None]:
+        """It follows from the seed, so any epoch can be chosen and no checkpoint need hold it."""
+        nothing: list[PassPart | None] = [None] * len(self._sources)
+        if not self._schedule.breaks_off_passes or epoch < self.first_epoch:
+            return nothing
+        if self._carried is None or self._carried[0] > epoch:
+            self._carried = self.first_epoch, nothing
+        known, carried = self._carried
+        for earlier in range(known, epoch):
+            each = zip(self._sources, self._loader_epochs_of(earlier, 0, carried))
+            carried = [loader_epoch.left_over(source.length) for source, loader_epoch in each]
+        self._carried = epoch, carried
+        return carried
 
 
 def own_share(num_replicas: int | None, rank: int | None) -> Share:

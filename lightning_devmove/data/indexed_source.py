@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -29,21 +30,17 @@ class _Indices:
 
     sharder: Sharder
     loader_epoch: LoaderEpoch
-    first_pass: list[Any]
     skipped: int
     seed_for_workers: int | None
     was_read: bool = False
 
     def __iter__(self) -> Iterator[Any]:
         self.was_read = True
-        drawn, seed = self.first_pass, self.seed_for_workers
-        for position in range(self.loader_epoch.stop):
-            number, offset = divmod(position, self.sharder.length)
-            if number and not offset:
-                drawn = self.sharder.draw(self.loader_epoch, number)
-            if position >= self.skipped:
-                indices = drawn[offset]
-                yield indices if seed is None else SeededIndices(indices, seed + position)
+        seed = self.seed_for_workers
+        parts = self.loader_epoch.parts(self.sharder.length, self.skipped)
+        drawn = chain.from_iterable(map(self.sharder.draw, parts))
+        for position, indices in enumerate(drawn, self.skipped):
+            yield indices if seed is None else SeededIndices(indices, seed + position)
 
 
 class _Feed:
@@ -68,25 +65,28 @@ class IndexedSource(Source):
         if loader.num_workers > 1 and not getattr(loader, "in_order", True):
             raise loader_error(name, "it must keep its order to be resumed. Found in_order=False.")
         self._order_mark: int | None = None
+        self._sharder: Sharder
         self._feed = _Feed()
         role = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self._copy: Any = unstarted_copy(loader, generator=torch.Generator(), **{role: self._feed})
 
     def measure(self) -> None:
         sharder = Sharder(self.name, self.loader, self.cap, self.share, self.is_split_by_user)
+        if self.length:
+            sharder.keep_pass_of(self._sharder)
         self._sharder, self.is_split_by_user = sharder, sharder.is_split_by_user
         self.length, self.ends_in_padding = sharder.length, sharder.ends_in_padding
 
     def batches(self, loader_epoch: LoaderEpoch) -> Iterator[Any]:
         seed = seed_of(loader_epoch.key, self.share.rank)
-        first_pass = self._sharder.draw(loader_epoch, 0)
-        self._check_order(first_pass[0], loader_epoch)
+        first_part = next(loader_epoch.parts(self.length))
+        self._check_order(self._sharder.first_batch_of(first_part), loader_epoch)
         skipped = loader_epoch.start
         if "loader" in loader_epoch.saved:
             self._copy.load_state_dict(loader_epoch.saved["loader"])
             skipped = loader_epoch.saved["skipped"]  # the loader skips the rest itself
         seed_for_workers = seed if self.loader.num_workers else None
-        indices = _Indices(self._sharder, loader_epoch, first_pass, skipped, seed_for_workers)
+        indices = _Indices(self._sharder, loader_epoch, skipped, seed_for_workers)
         self._feed.indices = indices
         self._copy.generator.manual_seed(seed)  # from which torch draws the workers' first seeds
         # Only a subclass can draw from other generators on starting.
@@ -94,7 +94,9 @@ class IndexedSource(Source):
         with seeding, packing(self._copy):
             batches = iter(self._copy)
         for position in range(loader_epoch.start, loader_epoch.stop):
-            if (batch := self._seeder.next(batches, seed + position, END)) is END:
+            with nullcontext() if self.loader.num_workers else seeded(seed + position):
+                batch = next(batches, END)
+            if batch is END:
                 raise self._too_short(position % self.length)
             is_last = position + 1 == loader_epoch.stop
             # Reaching the end also lets the workers go before the next loader starts its own.
@@ -106,7 +108,7 @@ class IndexedSource(Source):
                 )
             yield batch
 
-    def state(self, used: int) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"order": self._order_mark}
         if self._saves_own_state(self.loader.dataset):
             state |= {"loader": self._copy.state_dict(), "skipped": self._feed.indices.skipped}

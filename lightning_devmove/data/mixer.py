@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import sys
+import os
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
+
+import torch.distributed as dist
 
 from .cursor import Cursor, FitProgress
 from .epoch_plan import Epoch, EpochPlan, check_loaders, own_share
 from .schedule import Schedule, require_count, require_known
 
-STATE_VERSION = 1
-_ADD_A_CALLBACK = (
-    "Add BatchTransfer() to the Trainer's callbacks, or a mixin to the module: either tells the "
-    "mixer where the Trainer is."
-)
-_REENTERED = "with max_steps, Lightning goes back into an epoch that is over"
+STATE_VERSION = 2
 
 
 class TaskMixer:
@@ -30,7 +28,8 @@ class TaskMixer:
         loaders: DataLoaders, or other iterables of batches, by name.
         schedule: "proportional" interleaves all batches at random, "round_robin" takes the
             loaders in turn, and "sequential" one after the other.
-        seed: It must be the same on all ranks.
+        seed: By default that of `seed_everything`, or 0 without it, and on a resume the saved one.
+            One that is given must be the same on all ranks.
         weights: By name, each loader's share of the batches. Loaders are refilled as needed.
         temperature: Shares in proportion to `length ** (1 / temperature)`, in place of weights.
         batches_per_epoch: With weights or a temperature. By default, the sum of the lengths.
@@ -43,12 +42,18 @@ class TaskMixer:
     """
 
     batch_sampler = None  # Lightning reads it of any evaluation loader that has a `sampler`
+    # The Trainer's side sets this, to have Lightning show it each mixer that a loop takes up.
+    _on_new: ClassVar[Callable[[], None]] = staticmethod(lambda: None)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> TaskMixer:
+        cls._on_new()  # here, since unpickling in a spawned process calls no `__init__`
+        return super().__new__(cls)
 
     def __init__(
         self,
         loaders: Mapping[str, Iterable[Any]],
         schedule: Literal["proportional", "round_robin", "sequential"] = "proportional",
-        seed: int = 0,
+        seed: int | None = None,
         *,
         weights: Mapping[str, float] | None = None,
         temperature: float | None = None,
@@ -65,8 +70,12 @@ class TaskMixer:
         self._schedule = Schedule.checked(
             names, schedule, refill, weights, temperature, max_batches, batches_per_epoch
         )
-        require_count("seed", seed, least=0)
-        self._seed = int(seed)
+        if seed is not None:
+            require_count("seed", seed, least=0)
+        self._is_seed_given = seed is not None
+        # Unless it is given, it is settled by a Trainer or a saved state, or else at each epoch.
+        self._seed, self._is_seed_settled = int(seed or 0), self._is_seed_given
+        self._first_epoch = 0
         self._sharded = [already_sharded] if isinstance(already_sharded, str) else already_sharded
         require_known("already_sharded", self._sharded, names)
         self._given_share = num_replicas, rank
@@ -75,19 +84,19 @@ class TaskMixer:
         self._saved: dict[str, Any] = {}
         self._plan: EpochPlan | None = None
         self._running: object | None = None
-        self._fit_progress: Callable[[], FitProgress] | None = None
-        self._is_in_a_trainer = self._may_have_reentered = False
+        self._fit_progress: Callable[[], FitProgress | None] | None = None
+        self._follow_lightnings_seed(may_ask_rank_0=False, warns=False)
 
     @property
     def sampler(self) -> _EpochSetter:
         """Lightning looks here for `set_epoch`."""
-        return _EpochSetter(self._set_epoch_from_trainer)
+        return _EpochSetter(self.set_epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iteration. Without it, each iteration is the next epoch."""
         require_count("epoch", epoch, least=0)
         self._cursor.ask(int(epoch))
-        self._running, self._is_in_a_trainer = None, False
+        self._running = None
 
     def __len__(self) -> int:
         return self._current_plan().length
@@ -113,12 +122,6 @@ class TaskMixer:
         cursor, plan = self._cursor, self._current_plan()
         if cursor.is_loaded:
             return self._saved
-        if self._lacks_trainer_progress and 0 < cursor.position < plan.length:
-            warnings.warn(
-                "A TaskMixer was saved in mid-epoch. Lightning does not always hand that state "
-                f"back, and the mixer cannot notice. {_ADD_A_CALLBACK}",
-                stacklevel=2,
-            )
         return {
             "version": STATE_VERSION,
             "setup": plan.description,
@@ -128,18 +131,22 @@ class TaskMixer:
             "position": cursor.position,
             "shift": cursor.shift,
             "loaders": plan.states() if cursor.position else {},
-            "is_interrupted": sys.exc_info()[0] is not None,
+            "seed": plan.seed,
+            "first_epoch": plan.first_epoch,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         version = state.get("version") if isinstance(state, Mapping) else None
-        if version != STATE_VERSION or "setup" not in state:
+        if version not in (1, STATE_VERSION) or "setup" not in state:
             found = sorted(state) if version is None and isinstance(state, Mapping) else version
             raise ValueError(
-                f"TaskMixer needs the state of a TaskMixer, in format version {STATE_VERSION}. "
-                f"Found {found!r}."
+                f"TaskMixer needs the state of a TaskMixer, in a format version up to "
+                f"{STATE_VERSION}. Found {found!r}."
             )
-        self._saved, self._running = dict(state), None
+        self._saved = _from_version_1(state) if version == 1 else dict(state)
+        self._running, self._first_epoch = None, self._saved["first_epoch"]
+        if not self._is_seed_given:
+            self._seed, self._is_seed_settled = self._saved["seed"], True
         place = {key: state[key] for key in ("epoch", "lap", "position", "shift")}
         self._cursor = Cursor(**place, is_loaded=True, is_told_epochs=self._cursor.is_told_epochs)
 
@@ -150,39 +157,67 @@ class TaskMixer:
     def __repr__(self) -> str:
         return f"TaskMixer({list(self.loaders)}, schedule={self._schedule.kind!r})"
 
-    def _join_fit(self, progress: Callable[[], FitProgress], injects_samplers: bool) -> None:
-        """Called on every rank, when a fit with our callback or a mixin takes up this mixer."""
-        self._fit_progress = progress
-        if self._given_share[0] is None:
-            if not injects_samplers:
-                self._current_plan().require_split_by_user()
+    def _join_trainer(self, is_new_run: bool) -> None:
+        """Called on every rank, when a loop takes up this mixer."""
+        if is_new_run and not self._cursor.is_loaded:
+            self._is_seed_settled, self._first_epoch = self._is_seed_given, 0
+        is_default_group = self._given_share[0] is None
+        self._follow_lightnings_seed(may_ask_rank_0=is_default_group, warns=True)
+        self._is_seed_settled = True
+        if is_default_group:
             self._current_plan().compare_with_other_ranks()
 
-    def _leave_fit(self) -> None:
-        self._fit_progress, self._is_in_a_trainer = None, False
+    def _join_fit(self, progress: Callable[[], FitProgress | None], injects_samplers: bool) -> None:
+        """`progress` gives None once the fit is over."""
+        self._fit_progress = progress
+        if self._given_share[0] is None and not injects_samplers:
+            self._current_plan().require_split_by_user()
 
-    @property
-    def _lacks_trainer_progress(self) -> bool:
-        return self._is_in_a_trainer and self._fit_progress is None
+    def _follow_lightnings_seed(self, *, may_ask_rank_0: bool, warns: bool) -> None:
+        if self._is_seed_settled:
+            return
+        seeds = [int(os.environ.get("PL_GLOBAL_SEED", "0"))]
+        if own_share(*self._given_share).ranks == 1:
+            self._seed = seeds[0]
+        elif may_ask_rank_0:  # ranks are often seeded differently, and must share one order
+            dist.broadcast_object_list(seeds, src=0)
+            self._seed = seeds[0]
+        else:
+            self._seed = 0
+            if seeds[0] and warns:
+                warnings.warn(
+                    "A TaskMixer cannot ask here whether all ranks have the same seed_everything, "
+                    "so it takes seed 0. For another order in another run, pass it a seed.",
+                    stacklevel=1,
+                )
 
     def _current_plan(self) -> EpochPlan:
         """Made late, since a mixer is often built before the process group is."""
-        share = own_share(*self._given_share)
-        if self._plan is None or self._plan.share != share:
-            self._plan = EpochPlan(self.loaders, self._schedule, self._seed, self._sharded, share)
-        return self._plan
+        plan, share = self._plan, own_share(*self._given_share)
+        wanted = share, self._seed, self._first_epoch
+        if plan is None or (plan.share, plan.seed, plan.first_epoch) != wanted:
+            plan = self._plan = EpochPlan(
+                self.loaders, self._schedule, self._seed, self._sharded, share, self._first_epoch
+            )
+        return plan
 
     def _epoch(self) -> Epoch:
         return self._current_plan().epoch(self._cursor.epoch)
 
     def _batches(self) -> Iterator[Any]:
-        plan = self._current_plan()
         fit = None if self._fit_progress is None else self._fit_progress()
-        # Elsewhere one rank may be iterating alone, and would wait for ever for the others.
-        if self._given_share[0] is None and (self._is_in_a_trainer or plan.is_split_by_user()):
+        if fit is not None and (asked := self._cursor.asked) is not None:
+            if "setup" in (state := fit.unloaded_state or {}) and not self._cursor.is_loaded:
+                self.load_state_dict(state)
+                self._cursor.ask(asked)
+            if fit.done >= fit.limit:  # with max_steps, Lightning re-enters an epoch that is over
+                return
+        self._follow_lightnings_seed(may_ask_rank_0=False, warns=True)
+        plan = self._current_plan()
+        # Otherwise one rank may be iterating alone, and would wait for ever for the others.
+        if self._given_share[0] is None and plan.is_split_by_user():
             plan.compare_with_other_ranks()
-        if (saved := self._begin(plan, fit)) is None:
-            return
+        saved = self._begin(plan, fit)
         cursor = self._cursor
         running = self._running = object()
         turns = self._epoch().turns
@@ -194,33 +229,26 @@ class TaskMixer:
                     "A TaskMixer serves one loop at a time. Found that it was restarted or given "
                     "another epoch or state in mid-epoch: use one mixer for each loop."
                 )
-            turn = turns[position]
+            turn = turns.item(position)
             batch = next(streams[turn])
             used[turn] += 1
             cursor.position = position + 1
             yield batch
 
-    def _begin(self, plan: EpochPlan, fit: FitProgress | None) -> dict[int, Any] | None:
-        """Move the cursor to the first batch. Returns the loaders' states; None if none is due."""
-        asked = self._cursor.asked
-        if fit is not None and asked is not None:
-            if "setup" in (state := fit.unloaded_state or {}) and not self._cursor.is_loaded:
-                self.load_state_dict(state)
-                self._cursor.ask(asked)
-            if fit.done >= fit.limit:  # with max_steps, Lightning re-enters an epoch that is over
-                return None
+    def _begin(self, plan: EpochPlan, fit: FitProgress | None) -> dict[int, Any]:
+        """Move the cursor to the first batch. Returns the loaders' states."""
         cursor, saved = self._cursor, self._saved
         is_loaded = cursor.is_loaded
-        was_over = is_loaded and saved["position"] == saved["length"]
-        if was_over:
-            cursor.position = plan.length  # which may have changed
-        if is_loaded and self._lacks_trainer_progress:
-            self._refuse_to_guess(was_over)
+        if is_loaded and saved["position"] == saved["length"] != plan.length:
+            # The epoch is over, whatever its length would now be.
+            cursor.position = plan.length
+            if fit is not None and fit.done:
+                fit = fit._replace(done=(cursor.lap + 1) * plan.length)
         place = cursor.epoch, cursor.position
         cursor.begin(plan.length, fit)
         if not is_loaded or not cursor.position:
             return {}
-        if saved["setup"] != plan.description and not was_over:
+        if saved["setup"] != plan.description and cursor.position != plan.length:
             self.load_state_dict(saved)  # so that trying again fails again
             raise ValueError(
                 "To resume in mid-epoch, a TaskMixer must be set up as it was when saved, "
@@ -228,34 +256,15 @@ class TaskMixer:
             )
         return saved["loaders"] if (cursor.epoch, cursor.position) == place else {}
 
-    def _refuse_to_guess(self, was_over: bool) -> None:
-        """Just after a load, with no word from the Trainer but the epoch's number."""
-        cursor = self._cursor
-        epochs_ahead = (cursor.asked or 0) - cursor.epoch - cursor.shift
-        if self._saved.get("is_interrupted") and cursor.position:
-            raise _in_doubt("an exception may have struck a batch that is then due again")
-        if cursor.position and not was_over and epochs_ahead:
-            raise _in_doubt("max_steps or limit_train_batches broke off an epoch, which may go on")
-        if was_over and epochs_ahead > 1:
-            raise _in_doubt(_REENTERED)
-        self._may_have_reentered = was_over
-
-    def _set_epoch_from_trainer(self, epoch: int) -> None:
-        may_have_reentered, self._may_have_reentered = self._may_have_reentered, False
-        if may_have_reentered and self._cursor.position == 1 < len(self):
-            raise _in_doubt(_REENTERED)  # which shows only now, in an epoch of a single batch
-        self.set_epoch(epoch)
-        self._is_in_a_trainer = True
-
 
 class _EpochSetter:
-    """The mixer as a Trainer sees it. An epoch that is set here shows that there is one."""
+    """The mixer as a Trainer sees it."""
 
     def __init__(self, set_epoch: Callable[[int], None]) -> None:
         self.set_epoch = set_epoch
 
 
-def _in_doubt(cause: str) -> RuntimeError:
-    return RuntimeError(
-        f"A TaskMixer cannot tell where to resume, since {cause}. {_ADD_A_CALLBACK}"
-    )
+def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    """It has the seed only in its description, and began every loader anew in each epoch."""
+    seed = re.findall(r"\}, seed (\d+), \d+ ranks", state["setup"])[0]
+    return {**state, "version": STATE_VERSION, "seed": int(seed), "first_epoch": state["epoch"]}

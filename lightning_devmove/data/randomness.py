@@ -14,7 +14,6 @@ from torch.utils.data import get_worker_info
 
 _GLOBAL = (torch.default_generator, random, np.random)
 _KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-_BATCHES_BETWEEN_LOOKS = 512
 _spares: list[np.random.MT19937] = []
 
 
@@ -24,58 +23,27 @@ def seed_of(*key: Any) -> int:
 
 
 @contextmanager
-def seeded(seed: int, owners: Iterable[Any] = ()) -> Iterator[None]:
-    """Seed the global generators and those that `owners` hold, and put them all back after."""
+def seeded(
+    seed: int, owners: Iterable[Any] = (), kept_states: list[Any] | None = None
+) -> Iterator[None]:
+    """Seed the global generators and those that `owners` hold, and put them all back after.
+
+    With a list in `kept_states`, a later call goes on drawing where this one has left off.
+    """
     held = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
     generators = [*_GLOBAL, *(value for value in held if isinstance(value, _KINDS))]
-    states = [_set_aside(generator) for generator in generators]
+    users_states = [_set_aside(generator) for generator in generators]
     try:
-        for number, generator in enumerate(generators):
+        for generator, state in kept_states or ():
+            _restore(generator, state)
+        for number, generator in enumerate(() if kept_states else generators):
             _seed(generator, seed, number)
         yield
     finally:
-        for generator, state in zip(generators, states):
+        if kept_states is not None:
+            kept_states[:] = [(generator, _set_aside(generator)) for generator in generators]
+        for generator, state in zip(generators, users_states):
             _restore(generator, state)
-
-
-class BatchSeeder:
-    """Seeds each batch that is loaded in this process, and leaves the global generators as found.
-
-    Swapping all three generators would add a tenth to a small batch's time. So it is done now and
-    then, to see which of them the loader draws from, and in between only those are swapped.
-    """
-
-    def __init__(self) -> None:
-        self._used: dict[int, Any] = {}
-        self._batches_to_next_look = 0
-
-    def look_next(self) -> None:
-        self._batches_to_next_look = 0
-
-    def next(self, batches: Iterator[Any], seed: int, default: Any) -> Any:
-        self._batches_to_next_look -= 1
-        if self._batches_to_next_look < 0:
-            return self._look(batches, seed, default)
-        if not self._used:
-            return next(batches, default)
-        states = [(generator, _set_aside(generator)) for generator in self._used.values()]
-        try:
-            for number, generator in self._used.items():
-                _seed(generator, seed, number)
-            return next(batches, default)
-        finally:
-            for generator, state in states:
-                _restore(generator, state)
-
-    def _look(self, batches: Iterator[Any], seed: int, default: Any) -> Any:
-        self._batches_to_next_look = _BATCHES_BETWEEN_LOOKS
-        with seeded(seed):
-            batch = next(batches, default)
-            after = _draw_from_each()
-            seed_globally(seed)
-            untouched = _draw_from_each()
-        self._used |= {n: _GLOBAL[n] for n in range(len(_GLOBAL)) if after[n] != untouched[n]}
-        return batch
 
 
 class SeededIndices:
@@ -92,19 +60,11 @@ class SeededIndices:
         return _seed_worker, (self.indices, self.seed)
 
 
-def seed_globally(seed: int) -> None:
-    for number, generator in enumerate(_GLOBAL):
-        _seed(generator, seed, number)
-
-
 def _seed_worker(indices: Any, seed: int) -> Any:
     if get_worker_info() is not None:
-        seed_globally(seed)
+        for number, generator in enumerate(_GLOBAL):
+            _seed(generator, seed, number)
     return indices
-
-
-def _draw_from_each() -> tuple[Any, ...]:
-    return torch.randint(2**62, (), device="cpu").item(), random.random(), np.random.random()
 
 
 def _seed(generator: Any, seed: int, number: int) -> None:

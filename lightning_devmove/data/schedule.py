@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from numbers import Integral, Real
 from typing import Any
 
@@ -81,19 +81,34 @@ class Schedule:
         total = sum(quotas, Fraction())
         return [quota * math.floor(total) / total for quota in quotas]
 
+    @property
+    def breaks_off_passes(self) -> bool:
+        """Whether it, and not the user's cap, decides where in a loader an epoch ends."""
+        return self.refill or self.weights is not None or self.temperature is not None
+
+    def counts(self, quotas: Sequence[Fraction], seed: int) -> list[int]:
+        """Each loader's batches in one epoch."""
+        return _rounded(quotas, np.random.default_rng(seed))
+
     def turns(self, quotas: Sequence[Fraction], seed: int) -> np.ndarray:
-        """For each batch of an epoch, the number of its loader."""
+        """For each batch of an epoch, the number of its loader, mostly in one byte."""
         generator = np.random.default_rng(seed)
-        # One random offset rounds every quota up or down, without bias and keeping the total.
-        offset = Fraction(generator.random())
-        counts = np.diff([0, *(math.floor(edge + offset) for edge in accumulate(quotas))])
-        turns = np.repeat(np.arange(len(counts)), counts)
+        counts = np.array(_rounded(quotas, generator))
+        loaders = np.arange(len(counts), dtype=np.min_scalar_type(len(counts)))
+        if self.kind == "round_robin":
+            # Each time that a loader runs out, the rounds go on without it.
+            ends = pairwise(np.unique([0, *counts]))
+            return np.concatenate([np.tile(loaders[counts > a], b - a) for a, b in ends])
+        turns = np.repeat(loaders, counts)
         if self.kind == "proportional":
             generator.shuffle(turns)
-        elif self.kind == "round_robin":
-            rounds = np.concatenate([np.arange(count) for count in counts])
-            turns = turns[np.argsort(rounds, kind="stable")]
         return turns
+
+
+def _rounded(quotas: Sequence[Fraction], generator: np.random.Generator) -> list[int]:
+    """One random offset rounds every quota up or down, without bias and keeping the total."""
+    offset = Fraction(generator.random())
+    return np.diff([0, *(math.floor(edge + offset) for edge in accumulate(quotas))]).tolist()
 
 
 def require_count(what: str, value: Any, least: int = 1) -> None:

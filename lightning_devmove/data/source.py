@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 from .packed_collate import packing
-from .randomness import BatchSeeder, seed_of, seeded
+from .randomness import seed_of, seeded
 
 END: Any = object()
 
@@ -17,14 +18,31 @@ class Share(NamedTuple):
     ranks: int
 
 
+class PassPart(NamedTuple):
+    """The batches from `start` to `stop` of a *pass*, which is once through a loader.
+
+    Attributes:
+        key: That of the epoch in which the pass began.
+        number: Its place among the passes that began then.
+        sampler_epoch: What samplers are given as their epoch.
+    """
+
+    key: tuple[Any, ...]
+    number: int
+    sampler_epoch: int
+    start: int
+    stop: int
+
+
 class LoaderEpoch(NamedTuple):
-    """A loader's part of one epoch. A *pass* is once through the loader.
+    """A loader's part of one epoch.
 
     Attributes:
         key: Decides all that is random.
         start: The batches that were used before the run was resumed.
         stop: The batches in all, which may take several passes.
-        first_pass: The number that samplers are given as their epoch in the first pass.
+        first_pass: The `sampler_epoch` of the first pass that begins in it.
+        carried: What earlier epochs have left of a pass. It comes first.
         saved: What `Source.state` returned after batch `start`.
     """
 
@@ -32,7 +50,28 @@ class LoaderEpoch(NamedTuple):
     start: int
     stop: int
     first_pass: int
+    carried: PassPart | None
     saved: dict[str, Any]
+
+    def parts(self, length: int, skipped: int = 0) -> Iterator[PassPart]:
+        """Those of passes of that `length`, less the epoch's first `skipped` batches."""
+        passes = (PassPart(self.key, n, self.first_pass + n, 0, length) for n in count())
+        position = 0
+        for part in chain([self.carried] if self.carried else [], passes):
+            size = min(part.stop - part.start, self.stop - position)
+            if not size:
+                return
+            if position + size > skipped:
+                start = part.start + max(skipped - position, 0)
+                yield part._replace(start=start, stop=part.start + size)
+            position += size
+
+    def left_over(self, length: int) -> PassPart | None:
+        """What it leaves of its last pass."""
+        last = next(self.parts(length, skipped=self.stop - 1), None)
+        if last is None:
+            return self.carried
+        return last._replace(start=last.stop, stop=length) if last.stop < length else None
 
 
 class Source:
@@ -48,7 +87,6 @@ class Source:
         self.name, self.loader, self.cap, self.share = name, loader, cap, share
         self.is_split_by_user = is_split_by_user
         self.length, self.ends_in_padding = 0, False
-        self._seeder = BatchSeeder()
 
     def measure(self) -> None:
         raise NotImplementedError
@@ -56,8 +94,8 @@ class Source:
     def batches(self, loader_epoch: LoaderEpoch) -> Iterator[Any]:
         raise NotImplementedError
 
-    def state(self, used: int) -> dict[str, Any]:
-        """What is needed to go on after `used` batches of the running epoch, beyond that number."""
+    def state(self) -> dict[str, Any]:
+        """What is needed to go on after the latest batch, beyond its place in the epoch."""
         raise NotImplementedError
 
     def _too_short(self, found: int) -> ValueError:
@@ -75,6 +113,10 @@ class Source:
 class StreamSource(Source):
     """Any iterable. It is resumed from its own state if it has one, or else read again."""
 
+    # The pass in hand stays open, so that the next epoch can go on with it.
+    _open: Iterator[Any] = iter(())
+    _place = (0, 0)  # its seed, and the batches that it has given
+
     def measure(self) -> None:
         if self.share.ranks > 1 and not self.is_split_by_user:
             raise loader_error(
@@ -87,45 +129,42 @@ class StreamSource(Source):
         self.length = (self.cap or 0) if length is None else length
 
     def batches(self, loader_epoch: LoaderEpoch) -> Iterator[Any]:
-        for number in range(
-            loader_epoch.start // self.length, -(-loader_epoch.stop // self.length)
-        ):
-            before = number * self.length
-            yield from self._one_pass(
-                loader_epoch,
-                number,
-                max(loader_epoch.start - before, 0),
-                min(loader_epoch.stop - before, self.length),
-            )
+        saved = loader_epoch.saved.get("loader")
+        for part in loader_epoch.parts(self.length, skipped=loader_epoch.start):
+            # Without the rank: a stream that splits itself may rely on all ranks shuffling alike.
+            seed = seed_of(part.key, part.number)
+            if not part.start or self._place != (seed, part.start):
+                self._begin_pass(part, seed, saved if part.start else None)
+            for position in range(self._place[1], part.stop):
+                with seeded(seed + position):
+                    batch = next(self._open, END)
+                if batch is END:
+                    raise self._too_short(position)
+                self._place = seed, position + 1
+                if position + 1 == self.length:
+                    self._finish()
+                if position >= part.start:
+                    yield batch
 
-    def state(self, used: int) -> dict[str, Any]:
-        is_needed = used % self.length and self._saves_own_state(self.loader)
+    def state(self) -> dict[str, Any]:
+        is_needed = self._place[1] % self.length and self._saves_own_state(self.loader)
         return {"loader": self.loader.state_dict()} if is_needed else {}
 
-    def _one_pass(
-        self, loader_epoch: LoaderEpoch, number: int, start: int, stop: int
-    ) -> Iterator[Any]:
-        # Without the rank: a stream that splits itself may rely on all ranks shuffling alike.
-        seed = seed_of(loader_epoch.key, number)
+    def _begin_pass(self, part: PassPart, seed: int, saved: Any) -> None:
         samplers = samplers_of(self.loader)
         for owner in (self.loader, getattr(self.loader, "dataset", None), *samplers):
-            announce_epoch(owner, loader_epoch.first_pass + number)
-        is_restored = start > 0 and "loader" in loader_epoch.saved
-        if is_restored:
-            self.loader.load_state_dict(loader_epoch.saved["loader"])
+            announce_epoch(owner, part.sampler_epoch)
+        if saved is not None:
+            self.loader.load_state_dict(saved)
         with seeded(seed_of(seed), [self.loader, *samplers]), packing(self.loader):
-            batches = iter(self.loader)
-        self._seeder.look_next()  # a stream may draw at its start alone, to shuffle
-        for position in range(start if is_restored else 0, stop):
-            if (batch := self._seeder.next(batches, seed + position, END)) is END:
-                raise self._too_short(position)
-            if position + 1 == self.length and self.cap is None:
-                self._finish(batches)
-            if position >= start:
-                yield batch
+            self._open = iter(self.loader)
+        self._place = seed, 0 if saved is None else part.start
 
-    def _finish(self, batches: Iterator[Any]) -> None:
-        if self._seeder.next(batches, 0, END) is not END:
+    def _finish(self) -> None:
+        with seeded(0):
+            has_more = self.cap is None and next(self._open, END) is not END
+        self._open = iter(())
+        if has_more:
             warnings.warn(
                 f"Loader {self.name!r} has more batches than its length, {self.length}, and the "
                 "rest are never used. Correct its length, or set max_batches if this is meant.",

@@ -71,7 +71,7 @@ class HalfModel:
             self._put_in()
             loops.set_reported_dtype(self._model, self._dtype)
             torch.set_default_dtype(self._dtype)
-            with _private.allow_compiling(WideBuffer):
+            with _private.allow_compiling_subclasses():
                 yield
         finally:
             torch.set_default_dtype(default)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
 from ..batches.paths import Parts
-from ..data.cursor import FitProgress
 from ..data.mixer import TaskMixer
 from ..data.packed_collate import PackedLoaders, has_workers
 from ..data.source import is_stateful
@@ -46,10 +44,6 @@ class Loaders:
 
     def process(self, loader: Any) -> Any:
         trainer = self._trainer
-        if isinstance(loader, TaskMixer) and trainer.training:
-            progress = partial(_fit_progress, trainer, weakref.ref(loader))
-            loader._join_fit(progress, loops.injects_samplers(trainer))
-            self._patches.on_undo_if_alive(loader, TaskMixer._leave_fit)
         loader, repeat = (loader, None) if self.repeats is None else self.repeats.settle(loader)
         if self.for_evaluation is not None and not trainer.training:
             loader = self.for_evaluation(loader)
@@ -153,11 +147,6 @@ def loader_names(trainer: Trainer) -> list[str]:
     if isinstance(combined.iterables, Mapping) and len(combined.iterables) == count:
         return [str(key) for key in combined.iterables]
     return [str(number) for number in range(count)]
-
-
-def _fit_progress(trainer: Trainer, mixer: weakref.ref[TaskMixer]) -> FitProgress:
-    done, limit = loops.completed_train_batches(trainer), trainer.num_training_batches
-    return FitProgress(done, limit, loops.unloaded_state(trainer, mixer()))
 
 
 def _by_path(node: Any, loader_ids: set[int], path: Parts = ()) -> Iterator[tuple[Parts, Any]]:

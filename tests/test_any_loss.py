@@ -467,6 +467,7 @@ def test_image_metrics_see_the_labelled_images():
     assert found["test/z/iou"] == pytest.approx(iou(masks(out), label[:, 0].long()).item())
 
 
+@pytest.mark.filterwarnings("ignore:The loss is NaN")
 def test_a_row_whose_output_is_nan_spoils_the_metric_that_decoding_would_hide_it_from():
     task = RowTask(
         "y",

@@ -95,12 +95,14 @@ HOOKS = ["validation_step", "transfer_batch_to_device", "on_after_batch_transfer
 
 @pytest.mark.parametrize("hook", HOOKS)
 @pytest.mark.parametrize("change", ["a new label", "a new label and input", "copies"])
+@pytest.mark.filterwarnings("ignore:The input at .* holds whole numbers")
 def test_rows_are_marked_by_exact_inputs(change, hook):
     assert validate_by_year(change, hook) == (20, 39.5)
 
 
 @pytest.mark.parametrize("hook", HOOKS)
 @pytest.mark.parametrize(("change", "path"), [("other rows", "year"), ("a renamed input", "date")])
+@pytest.mark.filterwarnings("ignore:The input at .* holds whole numbers")
 def test_a_rounded_input_that_cannot_be_traced_is_refused_with_the_way_out(change, path, hook):
     with pytest.raises(ValueError, match=rf"Task 'recent'.*'where'.*'{path}'.*keep_dtype"):
         validate_by_year(change, hook)

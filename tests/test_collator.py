@@ -182,11 +182,11 @@ def test_labelled_batches_have_the_same_keys_whatever_their_rows(draws):
     def row(length, wave, is_rare):
         optional = {"wave": [0.5] * wave} if wave else {}
         optional |= {"rare": 1.0, "w": 2.0} if is_rare else {}
-        return {"ids": [1] * length, "y": 0.0, **optional}
+        return {"ids": [1] * length, "x": [0.5] * length, "y": 0.0, **optional}
 
     tasks = [RegressionTask("y"), RegressionTask("rare", sample_weight="w")]
     batch = TaskCollator(tasks, pad={"wave": 0})([row(*draw) for draw in draws])
-    assert batch.keys() == {"ids", "ids_mask", "y", "wave", "wave_mask", "rare", "w"}
+    assert batch.keys() == {"ids", "ids_mask", "x", "y", "wave", "wave_mask", "rare", "w"}
 
 
 def test_rows_may_lack_a_named_input():
@@ -271,7 +271,6 @@ def test_align_names_the_input_of_a_label():
         ({}, {}, [{"x": [[1], [1, 2]]}], "Input 'x'"),
         ({}, {}, [{"x": {"a": 1}}, {"x": 2}], "at 'x'.*int in row 1"),
         ({}, {"pad": {"x": 0}}, [{"x": torch.ones(1, 2)}, {"x": torch.ones(1, 3)}], "pad_dims"),
-        ({}, {}, [{"x": [0.5]}, {"x": [0.5, 1.0]}], "'x'.*pass pad="),
         ({}, {}, TWO_INPUTS, "'a' and 'b'.*align="),
         ({}, {"align": {"y": "a"}}, [{"a": [1, 2], "y": [0]}], r"\[1\] labels for \[2\].*row 0"),
         ({}, {"align": {"y": "aa"}}, [{"a": [1], "y": [0]}], "'aa'.*Nearest paths: 'a'"),

@@ -121,6 +121,7 @@ REORDERING = {
 
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("kind", KEEPING)
+@pytest.mark.filterwarnings("ignore:The Plain at the top")
 def test_collate_functions_that_keep_the_order_need_no_uid(kind, size):
     collate, forward = KEEPING[kind]
     check_rows(run(loader(sequences(LENGTHS), size, collate_fn=collate), forward), len(LENGTHS))

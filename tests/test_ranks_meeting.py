@@ -1,5 +1,6 @@
 """Where ranks wait for each other: clocks, signals, mismatches, the host group and its cost."""
 
+import copy
 import os
 import signal
 import time
@@ -95,6 +96,51 @@ def test_ranks_stop_together_wherever_sigterm_strikes():
     assert first == second
 
 
+def signal_around_a_collective_in_validation():
+    class Gathering(Net):
+        def validation_step(self, batch, index):
+            if index == 2 + self.global_rank:  # so one rank has left while the other goes on
+                os.kill(os.getpid(), signal.SIGTERM)
+            self.last = self.all_gather(torch.tensor(index))
+
+    with pytest.raises(SystemExit):
+        make_trainer(**TWO).validate(model := Gathering(), loader(ROWS, 2))
+    assert model.last.tolist() == [3, 3]
+
+
+def test_sigterm_between_the_collectives_of_validation_steps():
+    run_ranks(2, signal_around_a_collective_in_validation, timeout=60)
+
+
+def run_a_test_within_the_fit():
+    class Testing(L.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            state = copy.deepcopy(trainer.state)
+            trainer.test(module, data, verbose=False)
+            trainer.state = state
+
+    for model, callbacks, data in modules_and_data():
+        model.train_dataloader, twin = lambda data=data: data, copy.deepcopy(model)
+        make_trainer(**TWO, callbacks=[Testing(), *callbacks], max_epochs=2).fit(model)
+        make_trainer(**TWO, callbacks=callbacks, max_epochs=2).fit(twin, data)
+        assert_same_weights(weights_of(model), weights_of(twin))
+
+
+def test_ranks_go_on_averaging_after_a_test_within_the_fit():
+    run_ranks(2, run_a_test_within_the_fit, timeout=60)
+
+
+def test_a_second_trainer_within_an_accumulated_step_loses_no_gradient():
+    class Testing(L.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            make_trainer().test(module, loader(ROWS, 48), verbose=False)
+            module.trainer = trainer
+
+    trainer = make_trainer(callbacks=[Testing()], accumulate_grad_batches=3)
+    trainer.fit(model := Net(), loader(ROWS, 8))
+    assert_same_weights(weights_of(model), train_plainly(chunks(ROWS, 24))[0])
+
+
 class GathersTwice(Net):
     def training_step(self, batch):
         if self.global_rank:
@@ -121,9 +167,18 @@ def fit(kind, **options):
     [
         (
             GathersTwice,
-            ["1 at gather_losses in a training_step", "1 at the end of a training batch's"],
+            [
+                "1 of them at gather_losses in a training_step",
+                "them at the end of a training batch's",
+            ],
         ),
-        (StopsAlone, ["1 at gather_losses in a training_step", "1 at the scores at the end of a"]),
+        (
+            StopsAlone,
+            [
+                "1 of them at gather_losses in a training_step",
+                "them at the end of a training epoch",
+            ],
+        ),
         (HasMoreTasks, ["different numbers of values to gather_losses", "same tasks"]),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -147,6 +148,14 @@ def all_gather_in_validation():
         assert coverage == pytest.approx(len(labelled) / 35)
 
 
+def a_combined_loader_is_left_as_it_was():
+    data = loader(ROWS, 8, sampler=sampler_of(ROWS), collate_fn=reversed_collate)
+    combined = CombinedLoader([data], "sequential")
+    for _ in range(2):
+        found = scores_of(Gathering(with_metrics=True), combined)
+        assert found == close_to(expected_figures(ROWS, "val")) and combined.flattened == [data]
+
+
 def batch_norm_in_training():
     def normed(body):
         body.trunk = nn.Sequential(body.trunk, nn.BatchNorm1d(8, dtype=torch.float64))
@@ -227,6 +236,7 @@ def exact_loss_with_all_gather_and_a_single_row():
         batch_samplers_of_the_users,
         a_resume_masks_no_real_batch,
         all_gather_in_validation,
+        a_combined_loader_is_left_as_it_was,
         batch_norm_in_training,
         code_that_moves_rows,
         exact_loss_with_all_gather_and_a_single_row,

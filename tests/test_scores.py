@@ -348,6 +348,7 @@ def test_an_output_that_is_not_finite_spoils_its_metric_and_the_means(ranks, bad
 
 @pytest.mark.filterwarnings("ignore:The model's outputs were not finite")
 @pytest.mark.parametrize("key", ["val/acc", "val/y/f1/0"])
+@pytest.mark.filterwarnings("ignore:The loss is NaN")
 def test_a_checkpoint_does_not_keep_an_epoch_that_diverged(key):
     def forward(model, batch):
         spoil = torch.nan if model.current_epoch and not model.training else 0

@@ -15,6 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_devmove import ExactLoss, MultiTaskMixin, RegressionTask, TaskMixer
 
@@ -119,6 +120,9 @@ def check_seeds(seeds, ranks):
             raise AssertionError(f"seed {seed}") from error
 
 
+@pytest.mark.filterwarnings("ignore:Your `IterableDataset` has `__len__`")
+@pytest.mark.filterwarnings("ignore:train_dataloader yielded None")
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 def test_random_shards_on_one_process():
     check_seeds(range(60), 1)
 
@@ -204,6 +208,9 @@ def a_dummy_is_unharmed_by_steps_and_left_out_of_logged_means():
             self.log("first", first, on_step=False, on_epoch=True, sync_dist=True, batch_size=4)
             return super().training_step(batch)
 
+        def on_train_epoch_end(self):
+            self.log("at the end", 3.0)
+
     def raw(rows):
         batch = default_collate(rows)
         return batch | {"x": batch["x"] * 2, "raw family": batch["family"] + 1}
@@ -217,6 +224,7 @@ def a_dummy_is_unharmed_by_steps_and_left_out_of_logged_means():
     assert_same_weights(
         weights_of(model), train_plainly([joined(s) for s in in_steps(by_rank, 1)])[0]
     )
+    assert trainer.callback_metrics["at the end"] == 3
     assert trainer.callback_metrics["first"].item() == pytest.approx(1000 + (4 + 8 + 12 + 40) / 5)
 
 
@@ -397,6 +405,21 @@ def exact_loss_with_a_pooler_or_reentrant_checkpoints():
     assert pooled.pooler == 1
 
 
+def resuming_stateful_shards():
+    class Saver(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.save_checkpoint(f"{trainer.global_step}.ckpt")
+
+    def fit(path=None):
+        data = StatefulDataLoader([ROWS[:8], ROWS[8:28]][rank()], 4)
+        on_ranks(2, callbacks=[] if path else [Saver()]).fit(model := Net(), data, ckpt_path=path)
+        return weights_of(model)
+
+    assert_same_weights(fit(), fit("1.ckpt"))
+    with pytest.raises(ValueError, match="loader had run out"):
+        fit("3.ckpt")
+
+
 def replaced_data_sets_are_freed():
     class Rows(list):
         pass
@@ -438,6 +461,7 @@ def replaced_data_sets_are_freed():
         collectives_in_backward_and_unused_parameters,
         a_none_step_beside_sync_batch_norm,
         exact_loss_with_a_pooler_or_reentrant_checkpoints,
+        resuming_stateful_shards,
         replaced_data_sets_are_freed,
     ],
 )

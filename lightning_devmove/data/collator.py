@@ -40,7 +40,7 @@ class TaskCollator:
     Args:
         tasks: The tasks, as `configure_tasks` returns them.
         pad: By path, the value that pads an input. Rows may lack an input that is named here.
-            Of the others, only token ids and masks may differ in length, and are padded with 0.
+            Any other is padded with 0.
         pad_dims: By path, the dimensions of a row's input that are padded; by default the first.
         align: By task name, the path of the input that has one position for each of the task's
             labels, or None if there is none. By default it is the input whose lengths match.
@@ -131,12 +131,8 @@ class TaskCollator:
 
     def _input(self, where: Where, split: Rows, inputs: dict[Where, _Input]) -> Any:
         values, is_keyed = split.leaves[where], where in split.in_mappings
-        is_named, attention_mask = where in self._pad, split.attention_mask_beside(where)
-        is_tokenizers = (
-            attention_mask is not None
-            and is_keyed
-            and (not is_named or where[-1].endswith(_TOKENIZERS_ENDINGS))
-        )
+        is_named, is_ids = where in self._pad, "".join(where[-1:]).endswith(_TOKENIZERS_ENDINGS)
+        is_tokenizers = split.has_attention_mask_beside(where) and (is_ids or not is_named)
         python_float = torch.float64 if where in self._beside else torch.get_default_dtype()
         column = [arrays.as_tensor(value, python_float) for value in values]
         if all(value is None for value in values):
@@ -156,31 +152,17 @@ class TaskCollator:
         is_tokens = is_keyed and len(shape) == 1 and dtype in (torch.int32, torch.int64)
         if not (is_named or is_ragged or is_tokens):
             return arrays.stack(column, shape, dtype, 0)
-        # Or else it would have a mask in some batches and none in others.
-        has_end_marked = is_keyed and self._is_masked_anyway(where, split, column)
-        if not (is_named or is_tokens or has_end_marked):
+        if not is_named and not is_keyed:
             raise ValueError(f"its length differs between rows, so {advice}.")
         if not arrays.can_hold(dtype, fill):
             raise ValueError(f"its pad value must fit in {dtype}. Found {fill!r}.")
         dims = self._padded_dims(where, column, shape)
         inputs[where] = _Input(column, dims, shape)
         padded = arrays.stack(column, shape, dtype, fill)
+        # Whether rows differ in length is a chance of the batch, so that decides on no mask.
         if is_tokenizers or not (is_named or is_tokens):
             return padded
         return Padded(padded, arrays.mask_of(column, shape, dims))
-
-    def _is_masked_anyway(self, where: Where, split: Rows, column: Column) -> bool:
-        """Whether it is a mask, has one in the rows, or goes with labels, which mark its end."""
-        *parent, key = where
-        if (
-            key.endswith("mask")
-            or where in self._beside
-            or (*parent, f"{key}_mask") in split.leaves
-        ):
-            return True
-        masks = split.attention_mask_beside(where) or ()
-        lengths = [None if one is None else one.shape[:1] for one in column]
-        return lengths == [None if mask is None else (len(mask),) for mask in masks]
 
     def _padded_dims(self, where: Where, column: Column, shape: list[int]) -> list[int]:
         wanted = self._dims.get(where, [0] if shape else [])

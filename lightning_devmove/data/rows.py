@@ -49,9 +49,8 @@ class Rows:
             self.leaves[where] = [None] * self._count
             self.in_mappings.add(where)
 
-    def attention_mask_beside(self, where: Where) -> list[Any] | None:
-        """By row, the mask that a tokenizer has put in the same mapping."""
-        return self.leaves.get((*where[:-1], "attention_mask"))
+    def has_attention_mask_beside(self, where: Where) -> bool:
+        return where in self.in_mappings and (*where[:-1], "attention_mask") in self.leaves
 
     def build(self, value_at: Callable[[Where], Any], where: Where = ()) -> Any:
         if where in self.leaves:

@@ -74,9 +74,6 @@ class ExactLoss(Callback):
         self._is_mean = reduction == "mean"
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        for outer in Pipeline.running(trainer):
-            if (run := _Run.of(outer)) and run.training:
-                run.training.set_gradients_aside()
         if stage != "predict":
             _check(trainer, pl_module, stage)
         settings = Settings(weighs_loss=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..trainer.adapter import steps
+from ..trainer.adapter import loops, steps
 from ..trainer.loaders import loader_names
 from ..trainer.pipeline import Pipeline
 from ..trainer.ranks import Meeting, Ranks
@@ -28,7 +28,7 @@ class Evaluation:
         self._step_count, self._report, self._ranks = step_count, report, ranks
         self._totals: dict[int, Totals] = defaultdict(Totals)
         self._without_loss: set[int] = set()  # loaders whose step returned something else
-        name = "test_step" if self._trainer.testing else "validation_step"
+        name = loops.evaluation_step_name(self._trainer)
         steps.wrap_step(self._trainer, pipeline.patches, name, self._run_step)
 
     def start_epoch(self) -> None:

@@ -69,11 +69,11 @@ class Totals:
         return self._over_devices(ranks, device)
 
     def _over_devices(self, ranks: Ranks, device: torch.device) -> Totals:
-        both = torch.stack([_on(device, self.loss), _on(device, self.count)])
-        dist.all_reduce(both)
         # If every host knows its count, they all learn the sum, and can pass over an empty step.
         own = math.nan if isinstance(self.count, Tensor) else self.count
         (count,) = ranks.sum(Meeting.EXACT_LOSS, [own]).tolist()
+        both = torch.stack([_on(device, self.loss), _on(device, self.count)])
+        dist.all_reduce(both)
         return Totals(both[0], both[1] if math.isnan(count) else count)
 
 

@@ -69,24 +69,14 @@ class Training:
         self._is_sharded = loops.is_sharded(trainer)
         self._step: _Step | None = None
         self._batch: _Batch | None = None
-        self._set_aside: list[tuple[Tensor, Tensor]] = []
         steps.wrap_optimization(trainer, patches, self._run_batch)
         steps.wrap_step(trainer, patches, "training_step", self._run_step, self._weigh)
         steps.call_after_backward(trainer, patches, self._after_backward)
-
-    def set_gradients_aside(self) -> None:
-        """A run within the fit clears the gradients, though their step be unfinished."""
-        if self._step is not None and not self._set_aside:
-            parameters = parameters_of(self._trainer.optimizers[0])
-            self._set_aside = [(p, p.grad) for p in parameters if p.grad is not None]
 
     def _run_batch(self, run: Callable[[], Any], optimizer: Any, index: int) -> Any:
         trainer = self._trainer
         if loops.skips_backward(trainer):
             return run()
-        while self._set_aside:
-            parameter, gradient = self._set_aside.pop()
-            parameter.grad = gradient.to(parameter.device)
         is_first = index % trainer.accumulate_grad_batches == 0
         self._batch = batch = _Batch(optimizer, is_first, not loops.is_accumulating(trainer))
         try:
@@ -175,7 +165,7 @@ class Training:
         # On the host, an empty batch of a process on its own has been cut off from the model.
         if not isinstance(count, Tensor) and (count or not self.heads.is_wrapped()):
             return None
-        collectives = custom_nodes_of(loss) if self.heads.has_sync_batch_norm else []
+        collectives = custom_nodes_of(loss) if self.heads.sync_batch_norms else []
         return EmptyBatchGuard(count, self._leaves(batch, loss), collectives)
 
     def _add_to_step(self, batch: _Batch, totals: Totals) -> tuple[Number, Totals | None]:

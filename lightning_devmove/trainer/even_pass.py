@@ -36,6 +36,7 @@ class EvenPass(Iterator[Entry]):
     Attributes:
         length: The number of batches on every rank, or infinity.
         resumed_after: How many of a training epoch's batches came before this pass.
+        own_end: The first index at which this rank has had no batch left, or infinity.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class EvenPass(Iterator[Entry]):
         self._is_training = is_training
         by_rank = ranks.exchange(Meeting.LOADERS, (own_lengths, are_lengths_true))
         self.length = sum(map(max, zip(*(lengths for lengths, _ in by_rank))))
-        self.resumed_after = 0
+        self.resumed_after, self.own_end = 0, math.inf
         self._asks = not all(are_true for _, are_true in by_rank)
         self._own_length = sum(own_lengths)
         self._loader = 0
@@ -70,6 +71,8 @@ class EvenPass(Iterator[Entry]):
         if loader is None:
             loader = self._finish_open_step()
         batch, self._loader = None, loader
+        if self._next_own is None:
+            self.own_end = min(self.own_end, self._position)
         if self._next_own is not None and self._next_own[2] == loader:
             batch, self._next_own = self._next_own[0], None
         index = self._given[loader]
@@ -108,9 +111,13 @@ class EvenPass(Iterator[Entry]):
     def _position(self) -> int:
         return self.resumed_after + sum(self._given)
 
+    @property
+    def _is_past_own_length(self) -> bool:
+        return self._own_length <= self._position < self.length
+
     def _fetch_own(self) -> None:
         # The loop stops at the longest rank's length, so a shorter rank must heed its own limit.
-        is_over = self._own_length <= self._position < self.length and self._is_training
+        is_over = self._is_past_own_length and self._is_training
         if self._next_own is not None or is_over or self._failure is not None:
             return
         try:
@@ -124,8 +131,7 @@ class EvenPass(Iterator[Entry]):
 
     def _go_by_lengths(self) -> int | None:
         self._fetch_own()
-        is_padding_due = self._own_length <= self._position < self.length
-        return 0 if self._next_own is not None or is_padding_due else None
+        return 0 if self._next_own is not None or self._is_past_own_length else None
 
     def _ask_for_loader(self) -> int | None:
         """The first loader of which any rank has a batch left."""

@@ -1,4 +1,4 @@
-"""Heads without labels: keeping DDP from waiting for them, and the optimizer from moving them."""
+"""Heads without labels, and unused parameters: keeping DDP from waiting, and them from moving."""
 
 from __future__ import annotations
 
@@ -99,11 +99,13 @@ class IdleHeads:
         return isinstance(model, DistributedDataParallel) and model.require_backward_grad_sync
 
     @cached_property
-    def has_sync_batch_norm(self) -> bool:
-        """By name, since apex and detectron2 have classes of their own."""
-        classes = {cls for part in self._module.modules() for cls in type(part).__mro__}
-        names = (cls.__name__ for cls in classes)
-        return self._trainer.world_size > 1 and any("SyncBatchNorm" in name for name in names)
+    def sync_batch_norms(self) -> list[nn.Module]:
+        """By name, since apex and detectron2 have classes of their own. None on a single rank."""
+        return [
+            part
+            for part in (self._module.modules() if self._trainer.world_size > 1 else ())
+            if any("SyncBatchNorm" in cls.__name__ for cls in type(part).__mro__)
+        ]
 
     def require_no_graph_is_needed(self, way_out: str) -> None:
         """For a step whose loss has no way back to the model."""
@@ -111,10 +113,7 @@ class IdleHeads:
             who = "FSDP"
         elif loops.has_static_graph(self._trainer):
             who = "static_graph=True"
-        elif self.has_sync_batch_norm and any(
-            "SyncBatchNorm" in type(part).__name__ and part.training
-            for part in self._module.modules()
-        ):
+        elif any(part.training for part in self.sync_batch_norms):
             who = "SyncBatchNorm"
         else:
             return

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from .. import _private
 from ..patches import Patches
-from .adapter import logs, loops, passes, steps, turns
+from .adapter import logs, loops, own_decisions, passes, steps
 from .adapter.patched_trainer import never_skip_evaluation
 from .dummy_batches import DummyBatches
 from .even_pass import EvenPass, has_true_length
@@ -43,6 +44,11 @@ class Lockstep:
         self.roll_call = RollCall(trainer, patches, self.ranks)
         self.has_dummy = self._step_returned_none = self._has_told_of_dummies = False
         self._training_dummies = DummyBatches(self.ranks)
+        self._evaluation_dummies = DummyBatches(self.ranks)
+        self._latest_pass: EvenPass | None = None
+        self._ddp: DistributedDataParallel | None = None
+        self._set_aside: list[tuple[Tensor, Tensor]] = []
+        steps.after_batch_hooks(trainer, patches, self._end_batch)
         if trainer.training:
             self._join_training()
         if self.ranks.count > 1:
@@ -88,65 +94,114 @@ class Lockstep:
         self._step_returned_none = output is None
         return output
 
+    def set_gradients_aside(self) -> None:
+        """A run within the fit clears the gradients, though their step be unfinished."""
+        trainer = self._trainer
+        if trainer.accumulate_grad_batches > 1 and not self._set_aside:
+            groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+            held = [*self.heads.trainable(), *(p for group in groups for p in group["params"])]
+            self._set_aside = [(p, p.grad) for p in held if p.grad is not None]
+
     # Setting up.
 
     def _join_training(self) -> None:
         trainer, patches = self._trainer, self._patches
-        make_pass = partial(self._make_pass, self._training_dummies)
-        passes.watch_loaders(trainer.fit_loop, patches, partial(self._take_up, make_pass, True))
+        passes.watch_loaders(trainer.fit_loop, patches, self._take_up_for_training)
         passes.before_training_batches(trainer, patches, self._begin_epoch)
+        steps.before_training_step(trainer, patches, self._recover_from_inner_run)
         steps.wrap_optimization(trainer, patches, self._run_optimization)
         steps.wrap_backward(trainer, patches, self._run_backward)
         if not trainer.lightning_module.automatic_optimization:
             steps.replace_backward_loss(trainer, patches, self.heads.reach_parameters)
         if self.ranks.count > 1:
             passes.forget_training_loaders(trainer)
+            passes.refuse_states_of_other_ranks(trainer, patches, self._has_run_out)
             logs.leave_out_of_means(trainer.fit_loop.epoch_loop, patches, lambda: self.has_dummy)
 
     def _join_evaluation(self) -> None:
         trainer, patches, roll_call = self._trainer, self._patches, self.roll_call
-        loop, make_pass = loops.evaluation_loop(trainer), None
-        # Under DDP no forward needs the other ranks, and a dummy would enter the user's metrics.
-        if is_sharded := loops.is_sharded(trainer):
-            make_pass = partial(self._make_pass, DummyBatches(self.ranks))
+        loop, is_sharded = loops.evaluation_loop(trainer), loops.is_sharded(trainer)
+        passes.watch_loaders(loop, patches, self._take_up_for_evaluation)
+        if is_sharded:
             logs.leave_out_of_means(loop, patches, lambda: self.has_dummy)
-        passes.watch_loaders(loop, patches, partial(self._take_up, make_pass, False))
+        own_decisions.surround_evaluation(
+            trainer,
+            patches,
+            start=self._begin_evaluation,
+            between_batches=(lambda: None)
+            if is_sharded
+            else roll_call.leave_evaluation_if_signalled,
+            end=roll_call.end_evaluation,
+        )
 
-        def start() -> None:
-            roll_call.begin_evaluation()
-            turns.broadcast_buffers(trainer)
+    def _take_up_for_training(self, loaders: CombinedLoader) -> None:
+        self.repeats.expect(loaders, are_for_training=True)
+        passes.reroute(loaders, self._patches, self._training_pass)
 
-        end = partial(roll_call.stop_if_signalled, Meeting.EVALUATION_END)
-        between = (lambda: None) if is_sharded else roll_call.leave_evaluation_if_signalled
-        turns.surround_evaluation(trainer, patches, start, between, end)
+    def _take_up_for_evaluation(self, loaders: CombinedLoader) -> None:
+        self.repeats.expect(loaders, are_for_training=False)
+        # Under DDP no forward needs the other ranks, and a dummy would enter the user's metrics.
+        if loops.is_sharded(self._trainer):
+            passes.reroute(loaders, self._patches, self._evaluation_pass)
 
-    def _take_up(
-        self, make_pass: passes.MakePass | None, are_for_training: bool, loaders: CombinedLoader
-    ) -> None:
-        self.repeats.expect(loaders, are_for_training)
-        if make_pass is not None:
-            passes.reroute(loaders, self._patches, make_pass)
-
-    def _make_pass(
-        self,
-        dummies: DummyBatches,
-        loaders: CombinedLoader,
-        entries: Iterator[passes.Entry],
-        lengths: list[float],
+    def _training_pass(
+        self, loaders: CombinedLoader, entries: Iterator[passes.Entry], lengths: list[float]
     ) -> EvenPass:
-        parts = self._trainer, self.ranks, dummies, entries, lengths
-        if dummies is self._training_dummies:
-            are_true = all(map(has_true_length, loaders.flattened))
-            return EvenPass(*parts, is_training=True, are_lengths_true=are_true)
-        stop = partial(self.roll_call.stop_if_signalled, Meeting.NEXT_BATCH)
-        return EvenPass(*parts, is_training=False, before_asking=stop)
+        return EvenPass(
+            self._trainer,
+            self.ranks,
+            self._training_dummies,
+            entries,
+            lengths,
+            is_training=True,
+            are_lengths_true=all(map(has_true_length, loaders.flattened)),
+        )
 
-    # Training.
+    def _evaluation_pass(
+        self, loaders: CombinedLoader, entries: Iterator[passes.Entry], lengths: list[float]
+    ) -> EvenPass:
+        return EvenPass(
+            self._trainer,
+            self.ranks,
+            self._evaluation_dummies,
+            entries,
+            lengths,
+            is_training=False,
+            before_asking=partial(self.roll_call.stop_if_signalled, Meeting.NEXT_BATCH),
+        )
+
+    # Running.
+
+    def _begin_evaluation(self) -> None:
+        self.roll_call.begin_evaluation()
+        # DDP leaves this to the first forward, which a rank without rows never runs.
+        if isinstance(model := self._trainer.strategy.model, DistributedDataParallel):
+            _private.broadcast_buffers_if_due(model)
+
+    def _end_batch(self) -> None:
+        self.has_dummy = False
+
+    def _has_run_out(self) -> bool:
+        if self._latest_pass is None:
+            return False
+        return self._latest_pass.own_end <= loops.next_train_batch_index(self._trainer)
+
+    def _recover_from_inner_run(self) -> None:
+        """A test within the fit takes the model out of DDP, and its ranks would train apart."""
+        strategy = self._trainer.strategy
+        if self._ddp is not None and strategy.model is self._ddp.module:
+            strategy.model = self._ddp
+        while self._set_aside:
+            parameter, gradient = self._set_aside.pop()
+            parameter.grad = gradient.to(parameter.device)
 
     def _begin_epoch(self, loaders: CombinedLoader, resumed_after: int) -> None:
         self.heads.list_parameters()
-        if (even_pass := passes.pass_over(loaders)) is not None:
-            even_pass.resumed_after = resumed_after
+        if isinstance(model := self._trainer.strategy.model, DistributedDataParallel):
+            self._ddp = model
+        self._latest_pass = passes.pass_over(loaders)
+        if self._latest_pass is not None:
+            self._latest_pass.resumed_after = resumed_after
 
     def _run_optimization(self, run: Callable[[], Any], *_: Any) -> Any:
         """Hooks get no loss for a step that gave none, though a zero was back-propagated."""

@@ -130,6 +130,10 @@ class Pipeline:
             or member in pipeline.members
             or pipeline._entry_point != trainer.state.fn
         ):
+            # A mixin knows its run, also when a second Trainer begins one.
+            outer = pipeline or vars(trainer.lightning_module).get("_devmove_pipeline")
+            if outer is not None and outer._lockstep is not None:
+                outer._lockstep.set_gradients_aside()
             patched = patched or PatchedTrainer(trainer)
             patched.begin_run(pipeline := cls(trainer, patched))
         pipeline.members[member] = settings

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
+import time
 from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,7 @@ class Meeting(Enum):
     EXACT_LOSS = "ExactLoss's weighing of a training_step"
     BACKWARD = "the end of a training batch's backward"
     BATCH_END = "the end of a training batch"
+    EPOCH_END = "the end of a training epoch"
     TRAINING_SCORES = "the scores at the end of a training epoch"
     EVALUATION_START = "the start of validation or test"
     EVALUATION_END = "the end of validation or test"
@@ -63,6 +65,13 @@ class PendingSum:
             self._message = torch.from_numpy(message).to(host.device)
             self._work = dist.all_reduce(self._message, group=host.group, async_op=True)
 
+    def is_done_within(self, seconds: float) -> bool:
+        """Unlike a wait that times out, this leaves the sum under way."""
+        deadline = time.monotonic() + seconds
+        while not self._work.is_completed() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return bool(self._work.is_completed())
+
     def wait(self) -> np.ndarray:
         try:
             self._work.wait()
@@ -74,7 +83,7 @@ class PendingSum:
         total = self._message.cpu().numpy()
         ranks = total[:_SIZE].sum()
         if total[_NUMBERS[self._meeting]] != ranks:
-            places = [f"{count:g} at {one.value}" for one, count in zip(Meeting, total) if count]
+            places = [f"{n:g} of them at {one.value}" for one, n in zip(Meeting, total) if n]
             raise RuntimeError(
                 f"The ranks are out of step: {', and '.join(places)}. Rank {dist.get_rank()} is at "
                 f"{self._meeting.value}. All must call gather_losses equally often in a training "
@@ -107,6 +116,10 @@ class Ranks:
             host.width = len(flat)
         pending = PendingSum(host, meeting, flat, len(flat))
         return lambda: pending.wait().reshape(shape)
+
+    def begin_vote(self, meeting: Meeting, vote: bool) -> PendingSum:
+        """On several ranks: a sum of one number, which can be looked at without waiting."""
+        return PendingSum(self._host, meeting, [vote], 1)
 
     def sum(self, meeting: Meeting, values: Values) -> np.ndarray:
         return self.begin_sum(meeting, values)()

@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 
 
 class Repeat(NamedTuple):
-    """A loader's last batch on this rank ends in a row that must not count."""
+    """A loader's last batch on this rank ends in a row that must not count.
+
+    Attributes:
+        real_rows: The rows before it. With none, the whole batch is padding.
+    """
 
     real_rows: int
 
@@ -67,5 +71,5 @@ class Repeats:
         return loader, None
 
     def _has_own_evaluation_step(self) -> bool:
-        name = "test_step" if self._trainer.testing else "validation_step"
+        name = loops.evaluation_step_name(self._trainer)
         return is_users(name, self._trainer.lightning_module)

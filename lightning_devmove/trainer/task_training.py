@@ -37,6 +37,7 @@ class TaskTraining:
         waiting: WaitingBatches,
     ) -> None:
         self._trainer, self._tasks, self._waiting = trainer, tasks, waiting
+        self._lockstep = lockstep
         self._ranks, self._heads = lockstep.ranks, lockstep.heads
         self._is_sharded = loops.is_sharded(trainer)
         self._windows: WeakKeyDictionary[PreparedBatch, Window] = WeakKeyDictionary()
@@ -50,7 +51,7 @@ class TaskTraining:
         trainer, slots = self._trainer, len(self._tasks())
         accumulation = trainer.accumulate_grad_batches
         if accumulation == 1 or loops.skips_backward(trainer) or is_weighed_elsewhere:
-            self._window = SingleBatchWindow(slots, self._ranks)
+            self._window, self._is_in_divisors = SingleBatchWindow(slots, self._ranks), False
             return
         if prepared not in self._windows:
             later = accumulation - 1 - prepared.index % accumulation
@@ -59,11 +60,12 @@ class TaskTraining:
             window = Window(counts, slots, accumulation, self._ranks)
             self._windows.update(dict.fromkeys(batches, window))
         self._window = self._windows.pop(prepared)
+        self._is_in_divisors = prepared.counts is not None and bool(prepared.counts.divisors.any())
 
     def begin_step(self, current: CurrentBatch | None) -> None:
-        is_counted = isinstance(self._window, Window) and current is not None
-        self._is_in_divisors = is_counted and bool(current and current.counts.divisors.any())
-        if current is not None and self._heads.has_sync_batch_norm and not self._is_sharded:
+        if self._lockstep.has_dummy:  # perhaps for a batch that a hook has dropped
+            self._warn_if_in_divisors()
+        if current is not None and self._heads.sync_batch_norms and not self._is_sharded:
             # Any head may hold one, so each rank must run the heads that any rank runs.
             current.need_also(self._ranks.sum(Meeting.ACTIVE_TASKS, current.counts.needed) > 0)
 
@@ -80,7 +82,7 @@ class TaskTraining:
             loss = zero_loss(self._trainer)
         if not self._heads.is_wrapped():
             return loss
-        if self._heads.has_sync_batch_norm:
+        if self._heads.sync_batch_norms:
             self._gathered_outputs = list(self._outputs_in_step(losses, trained).values())
         is_fully_active = (losses.counts.found * losses.weights).all()
         return loss if is_fully_active else self._through_idle_outputs(loss, losses, trained)
@@ -97,14 +99,7 @@ class TaskTraining:
     def _loss_for_none(self, gathered_outputs: list[Tensor] | None) -> Tensor | None:
         """It is cut off from the model where it can be, since the cause is often a NaN."""
         trainer = self._trainer
-        if self._is_in_divisors:
-            warnings.warn(
-                "training_step returned None for a batch whose labels the optimizer step had "
-                "counted already. It adds nothing, and the other batches keep their shares. For "
-                "the mean over those alone, mark its labels missing, or return None from the "
-                "collate function.",
-                stacklevel=1,
-            )
+        self._warn_if_in_divisors()
         if not self._heads.is_wrapped():
             # Without a loss, a precision plugin with a scaler would pass over the whole step.
             ends_window = isinstance(self._window, Window) and not loops.is_accumulating(trainer)
@@ -112,6 +107,16 @@ class TaskTraining:
         if gathered_outputs is None or self._is_sharded:
             self._heads.require_no_graph_is_needed("mark its labels missing")
         return reach(zero_loss(trainer), gathered_outputs or ())
+
+    def _warn_if_in_divisors(self) -> None:
+        if self._is_in_divisors:
+            warnings.warn(
+                "training_step or a hook gave None for a batch whose labels the optimizer step had "
+                "counted already. It adds nothing, and the other batches keep their shares. For "
+                "the mean over those alone, mark its labels missing, or return None from the "
+                "collate function.",
+                stacklevel=1,
+            )
 
     def _through_idle_outputs(
         self, loss: Tensor, losses: TaskLosses, trained: np.ndarray

@@ -60,7 +60,8 @@ class SingleBatchWindow:
 
     def end_training_step(self) -> None:
         """A rank that has returned without gathering brings zeros, until all have returned."""
-        while self._ranks.count > 1 and self._ranks_gathering not in (0, self._ranks.count):
+        have_all_gathered = self._ranks.count in (1, self._ranks_gathering)
+        while not have_all_gathered and self._ranks_gathering != 0:
             self._add_up(np.zeros(self._slots), is_gathering=False)
         self._ranks_gathering = None
 

@@ -69,6 +69,10 @@ def evaluation_loop(trainer: Trainer) -> Any:
     return trainer.fit_loop.epoch_loop.val_loop if trainer.training else trainer._active_loop
 
 
+def evaluation_step_name(trainer: Trainer) -> str:
+    return "test_step" if trainer.testing else "validation_step"
+
+
 def timeout_of(trainer: Trainer) -> timedelta | None:
     """How long the strategy lets a collective wait."""
     return getattr(trainer.strategy, "_timeout", None)

@@ -18,6 +18,13 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
     from lightning.pytorch.utilities import CombinedLoader
 
+_HAS_RUN_OUT = "devmove_rank_0_has_run_out"
+_CANNOT_RESUME = (
+    "This checkpoint cannot be resumed: one rank's training loader had run out by then, and "
+    "Lightning gives every rank the loader state of rank 0. Resume from an earlier checkpoint, or "
+    "one from the end of an epoch."
+)
+
 # A batch, its index and its loader's number.
 Entry = tuple[Any, int, int]
 
@@ -41,7 +48,11 @@ def watch_loaders(loop: Any, patches: Patches, see: Callable[[CombinedLoader], N
 
     def dataloader() -> CombinedLoader:
         loaders = stock()
-        if not is_a(loaders, "CombinedLoader"):
+        if is_a(loaders, "CombinedLoader"):
+            _give_back_parts(loaders)
+            loaders.devmove_parts = list(loaders.flattened)
+            patches.on_undo_if_alive(loaders, _give_back_parts)
+        else:
             loaders = sys.modules[type(loop).__module__].CombinedLoader(loaders, mode)
         see(loaders)
         return loaders
@@ -94,13 +105,45 @@ def end_training_epoch_after(trainer: Trainer, batches: int) -> None:
     fetcher.length = batches
 
 
+def refuse_states_of_other_ranks(
+    trainer: Trainer, patches: Patches, has_run_out: Callable[[], bool]
+) -> None:
+    """Every rank resumes from rank 0's loader state, which stands still once that has run out."""
+    loop = trainer.fit_loop
+    save, load = loop.on_save_checkpoint, loop.on_load_checkpoint
+
+    def on_save_checkpoint() -> dict[str, Any]:
+        state = save()
+        is_within_epoch = not loop.epoch_loop.batch_progress.is_last_batch
+        if "combined_loader" in state and is_within_epoch and has_run_out():
+            state[_HAS_RUN_OUT] = True
+        return state
+
+    def on_load_checkpoint(state: dict[str, Any]) -> None:
+        if state.get(_HAS_RUN_OUT):
+            raise ValueError(_CANNOT_RESUME)
+        load(state)
+
+    patches.set(loop, "on_save_checkpoint", on_save_checkpoint)
+    patches.set(loop, "on_load_checkpoint", on_load_checkpoint)
+
+
+def _give_back_parts(loaders: Any) -> None:
+    """Lightning writes the loaders that it has set up, our copies too, into the user's object."""
+    if (parts := vars(loaders).pop("devmove_parts", None)) is not None:
+        loaders.flattened = parts
+
+
 @functools.cache
 def _rerouted(stock: Any) -> type:
     """Python looks for special methods on the class, so they cannot be patched on the instance."""
 
     class Rerouted(stock):
         def __iter__(self) -> Any:
-            super().__iter__()
+            try:
+                super().__iter__()
+            except StopIteration as error:  # a loader cannot get as far as its state says
+                raise ValueError(_CANNOT_RESUME) from error
             # Held weakly, or loaders that were replaced would live until the next collection.
             entries = iter(functools.partial(stock.__next__, weakref.proxy(self)), None)
             self.devmove_pass = self.devmove_make_pass(self, entries, _own_lengths(self))

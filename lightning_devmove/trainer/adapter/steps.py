@@ -86,6 +86,16 @@ def replace_backward_loss(
     patches.set(trainer.strategy, "backward", lambda loss, *a, **k: stock(replace(loss), *a, **k))
 
 
+def before_training_step(trainer: Trainer, patches: Patches, action: Callable[[], None]) -> None:
+    """After every `on_train_batch_start` of the user's."""
+    patches.call_before(trainer.strategy, "on_train_batch_start", action)
+
+
+def after_batch_hooks(trainer: Trainer, patches: Patches, action: Callable[[], None]) -> None:
+    """In training, validation and test."""
+    patches.call_before(trainer._logger_connector, "on_batch_end", action)
+
+
 def loss_in(output: Any) -> Tensor | None:
     """Of what a training step has returned."""
     loss = output.get("loss") if isinstance(output, Mapping) else output

@@ -1,4 +1,4 @@
-"""The points at which each rank decides by itself to stop or to validate, and DDP's buffers."""
+"""The points at which each rank decides by itself to stop or to validate."""
 
 from __future__ import annotations
 
@@ -8,9 +8,6 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from torch.nn.parallel import DistributedDataParallel
-
-from ... import _private
 from ...patches import Patches
 from .loops import evaluation_loop
 
@@ -32,7 +29,6 @@ class Sigterm:
         self._trainer, self.has_come = trainer, False
         patches.set(trainer._signal_connector, "_sigterm_notifier_fn", self._note)
         patches.set(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
-        patches.on_undo(lambda: self.tell_lightning() if self.has_come else None)
 
     def tell_lightning(self) -> None:
         """It then stops at the end of the batch."""
@@ -80,6 +76,11 @@ def after_training_batch(trainer: Trainer, patches: Patches, action: Callable[[]
     patches.call_before(trainer.fit_loop.epoch_loop, "on_advance_end", action)
 
 
+def after_training_epoch(trainer: Trainer, patches: Patches, action: Callable[[], Any]) -> None:
+    """Before its hooks."""
+    patches.call_before(trainer.fit_loop, "on_advance_end", action)
+
+
 def surround_evaluation(
     trainer: Trainer,
     patches: Patches,
@@ -92,10 +93,3 @@ def surround_evaluation(
     patches.call_before(loop, "reset", start)
     patches.call_before(loop, "_evaluation_step", between_batches)
     patches.call_before(loop, "on_run_end", end)
-
-
-def broadcast_buffers(trainer: Trainer) -> None:
-    """DDP leaves this to the first forward after training, which a rank without rows never runs."""
-    model = trainer.strategy.model
-    if isinstance(model, DistributedDataParallel):
-        _private.broadcast_buffers_if_due(model)

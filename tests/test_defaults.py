@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_devmove import (
     BatchTransfer,
+    ExactLoss,
     MasterWeightsPrecision,
     MulticlassTask,
     MultiTaskMixin,
@@ -217,6 +218,11 @@ def test_select_goes_by_dimensions_and_not_by_sizes_that_agree(length):
     model = Small([MulticlassTask("tags")], forward)
     (found,) = make_trainer().test(model, as_loader({"tags": labels}), verbose=False)
     assert found["test/loss"] == pytest.approx(1.0986123)
+
+
+def test_bool_labels_are_not_taken_for_a_mask():
+    with pytest.raises(ValueError, match=r"'y' is bool.*numel"):
+        seen_by(Seeing(), as_loader({"y": X > 0.5}), callbacks=[ExactLoss("y")], precision=None)
 
 
 def test_a_mistyped_label_is_reported_though_the_collator_fills_it_in():

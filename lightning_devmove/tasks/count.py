@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..batches.lookup import ABSENT, lookup
 from ..batches.paths import Parts, parse, show
+from ..batches.policy import LABEL_NAMES
 from ..batches.walk import tensors_in
 from .tensors import is_present, plain, to_host_array
 
@@ -108,13 +109,18 @@ class Count:
         return float(np.count_nonzero(is_counted)) if labels.is_cpu else is_counted.sum()
 
     def _check_name(self, labels: Tensor) -> None:
-        """Only its name shows that a tensor of numbers holds no labels."""
+        """Only its name shows whether a tensor holds labels."""
         assert self.path is not None
         name, where = str(self.path[-1]), show(self.path)
         if _TOTALS.fullmatch(name):
             raise self._error(
                 f"{where} has shape {list(labels.shape)}, so its entries would be counted and not "
                 "added up. Pass a function of the batch that returns their sum."
+            )
+        if name.lower() in LABEL_NAMES and labels.dtype is torch.bool:
+            raise self._error(
+                f"{where} is bool, so only its True entries would be counted, as a mask's are. "
+                "Pass a function of the batch that returns the count, such as its `numel()`."
             )
         if name.endswith("mask") and labels.dtype is not torch.bool and self._ignore_index == -100:
             raise self._error(

@@ -1,5 +1,6 @@
 """Intact batch transfer, label-safe half precision and exact multi-task losses for Lightning."""
 
+from .aggregation.callback import GradientAggregation
 from .batches.describe import describe_batch
 from .batches.move import move_to_cpu, move_to_cuda, move_to_device
 from .batches.walk import apply_to_sample
@@ -34,6 +35,7 @@ __all__ = [
     "BinaryTask",
     "ExactLoss",
     "Gathered",
+    "GradientAggregation",
     "LossScaleGuard",
     "LossShares",
     "LossTask",

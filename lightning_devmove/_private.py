@@ -1,4 +1,4 @@
-"""Every use of a private name of torch, torchdata or torchmetrics.
+"""Every use of a private name of torch, torchdata, TorchJD or torchmetrics.
 
 Lightning's are in trainer/adapter. The tests named test_*contracts.py check what each assumes.
 """
@@ -164,6 +164,32 @@ def default_collate_functions() -> dict[Any, Any]:
 
 def is_default_stack(function: Any) -> bool:
     return function is collate.collate_tensor_fn
+
+
+# TorchJD
+
+_VALUES_BY_TASK = ("weights", "reference", "_leak", "log_var", "log_scale")
+
+
+def values_by_task(method: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    """A method's vectors with an entry for each task, each with its owner and attribute.
+
+    A preference vector is the `weights` of a weighting within it.
+    """
+    found = (
+        (m, name, getattr(m, name, None)) for m in method.modules() for name in _VALUES_BY_TASK
+    )
+    return [(m, name, values) for m, name, values in found if isinstance(values, Tensor)]
+
+
+def show_dwa(dwa: Any, averages: Tensor) -> None:
+    """Have its next call go by these epochs' mean losses, whatever it has seen itself."""
+    dwa.reset()
+    dwa._previous_averages = list(averages)
+
+
+def show_gradvac(weighting: Any, cosines: Tensor) -> None:
+    weighting._phi_t, weighting._state_key = cosines, (len(cosines), cosines.dtype)
 
 
 # torchmetrics

@@ -35,6 +35,16 @@ class Patches:
 
         self.set(target, name, preceded)
 
+    def call_after(self, target: Any, name: str, action: Callable[[], Any]) -> None:
+        stock = getattr(target, name)
+
+        def followed(*args: Any, **kwargs: Any) -> Any:
+            result = stock(*args, **kwargs)
+            action()
+            return result
+
+        self.set(target, name, followed)
+
     def on_undo_if_alive(self, target: Any, action: Callable[[Any], Any]) -> None:
         """For loaders and their parts, which a Trainer may replace in each epoch."""
         held = weakref.ref(target)

@@ -51,7 +51,7 @@ def test_private_names_of_other_libraries_are_used_in_two_places():
 
 def test_folders_import_one_way_and_modules_form_no_circle():
     layers = ["batches", "tasks", "scores", "data", "trainer"]
-    layers += ["exact_loss", "predictions", "precision"]
+    layers += ["exact_loss", "aggregation", "predictions", "precision"]
     imports = {}
     for path, tree in TREES.items():
         imports[path] = set()

@@ -71,7 +71,7 @@ class Training:
         self._batch: _Batch | None = None
         steps.wrap_optimization(trainer, patches, self._run_batch)
         steps.wrap_step(trainer, patches, "training_step", self._run_step, self._weigh)
-        steps.call_after_backward(trainer, patches, self._after_backward)
+        patches.call_after(trainer.strategy, "post_backward", self._after_backward)
 
     def _run_batch(self, run: Callable[[], Any], optimizer: Any, index: int) -> Any:
         trainer = self._trainer

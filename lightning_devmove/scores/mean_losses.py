@@ -18,7 +18,7 @@ def mean_losses(tasks: TaskSet, sums: Tensor, divisors: np.ndarray) -> Tensor:
     """
     widths = np.diff(tasks.starts)
     labelled_columns = tasks.sum_by_task((divisors > 0).astype(np.int64)).repeat(widths)
-    weights = tasks.weights()
+    weights = tasks.weights(as_at_first=True)
     factors = shares_of(weights, divisors), shares_of(1.0, divisors * labelled_columns)
     by_factor = floats_like(np.array(factors), sums)
     weighted, means = (sums * by_factor).unbind()

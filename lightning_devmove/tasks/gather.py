@@ -111,19 +111,24 @@ def weigh(
     slots = np.flatnonzero(counts.divisors * losses.weights if shown is None else shown)
     if not slots.size:
         return None
-    if (sums := losses.sums(only_trained=True)) is None:  # only a count, with no labels yet
-        if device is None:
-            return None
-        sums = torch.zeros(len(totals), dtype=widest_float(device), device=device)
-        sums.requires_grad_()
-    factors = shares_of(losses.weights, totals)
-    index = index_on(tuple(slots.tolist()), sums.device)
+    if losses.trained is None and device is None:  # only a count, with no labels yet
+        return None
+    by_slot = weighted_shares(losses, totals, device)
     shares = LossShares(
         [counts.tasks.names[slot] for slot in slots],
-        (sums * floats_like(factors, sums)).index_select(0, index),
-        floats_like(shares_of(counts.divisors[slots], totals[slots]), sums),
+        by_slot.index_select(0, index_on(tuple(slots.tolist()), by_slot.device)),
+        floats_like(shares_of(counts.divisors[slots], totals[slots]), by_slot),
     )
     return combine(shares) * scale
+
+
+def weighted_shares(losses: TaskLosses, totals: np.ndarray, device: torch.device | None) -> Tensor:
+    """By slot, this batch's part of the weighted loss of a step whose divisors are `totals`."""
+    if (sums := losses.sums(only_trained=True)) is None:
+        assert device is not None
+        sums = torch.zeros(len(totals), dtype=widest_float(device), device=device)
+        sums.requires_grad_()
+    return sums * floats_like(shares_of(losses.weights, totals), sums)
 
 
 def zero_through(outputs: Iterable[Any]) -> Tensor:

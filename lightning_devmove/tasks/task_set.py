@@ -44,6 +44,8 @@ class TaskSet:
             if len(set(names)) < len(names):
                 repeated = Counter(names).most_common(1)[0][0]
                 raise ValueError(f"Task names must be unique. Found duplicate {repeated!r}.")
+        # A weight may be changed in training. Scores keep these, so that epochs can be compared.
+        self.first_weights = [task.weight for task in self.tasks]
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -61,14 +63,14 @@ class TaskSet:
             return np.arange(self.starts[numbers[0]], self.starts[numbers[0] + 1])
         return np.array([self.starts[number] for number in numbers])
 
-    def weights(self) -> np.ndarray | float:
+    def weights(self, *, as_at_first: bool = False) -> np.ndarray | float:
         """By slot, or one number for all."""
-        given = [task.weight for task in self.tasks]
+        given = self.first_weights if as_at_first else [task.weight for task in self.tasks]
         if isinstance(given[0], float) and given.count(given[0]) == len(given):
             return given[0]
         weights = np.empty(len(self))
-        for number, task in enumerate(self.tasks):
-            weights[self.slots(number)] = task.weight
+        for number, weight in enumerate(given):
+            weights[self.slots(number)] = weight
         return weights
 
     def sum_by_task(self, by_slot: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from ..tasks.task_weights import TaskWeights, save_weights
 from .adapter.namespaces import Callback
 from .pipeline import Pipeline, Settings
 from .task_run import TaskRun
@@ -37,6 +38,21 @@ class MixinCallback(Callback):
 
     def on_exception(self, trainer: Trainer, *_: Any) -> None:
         self._detach(trainer)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if run := TaskRun.find(trainer):
+            run.tasks  # noqa: B018 (they note their weights, before any hook changes one)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        save_weights(pl_module, checkpoint)  # in case the module's hook does not call the mixin's
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if run := TaskRun.find(trainer):
+            TaskWeights(run.tasks).load(checkpoint)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := TaskRun.find(trainer):

@@ -15,6 +15,7 @@ from ..scores.scores import Scores
 from ..tasks.active import Active, ActiveTasks
 from ..tasks.gather import Gathered, LossShares, gather_losses
 from ..tasks.task import Task
+from ..tasks.task_weights import save_weights
 from .adapter.namespaces import is_users
 from .default_step import default_step
 from .pipeline import Pipeline
@@ -48,7 +49,7 @@ class MultiTaskMixin(TransferMixin):
         )
 
     def combine_losses(self, shares: LossShares) -> Tensor:
-        """Turn the tasks' losses into one. To stay exact, be linear in both of the shares."""
+        """Turn the tasks' losses into one. To span batches or ranks, it must be linear."""
         return shares.losses.sum()
 
     @property
@@ -113,9 +114,15 @@ class MultiTaskMixin(TransferMixin):
                 current.take_up_if_batch(given)
             return super().__call__(*args, **kwargs)
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Also store the weights of tasks that were changed in training."""
+        super().on_save_checkpoint(checkpoint)
+        save_weights(self, checkpoint)
+
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         state.pop("_devmove_run", None)
+        state.pop("_devmove_weights", None)
         return state
 
     def _devmove_join(self, pipeline: Pipeline) -> None:

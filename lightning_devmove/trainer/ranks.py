@@ -30,6 +30,7 @@ class Meeting(Enum):
     ACTIVE_TASKS = "the start of a training_step"
     GATHER_LOSSES = "gather_losses in a training_step"
     EXACT_LOSS = "ExactLoss's weighing of a training_step"
+    AGGREGATION = "GradientAggregation's part in a step"
     BACKWARD = "the end of a training batch's backward"
     BATCH_END = "the end of a training batch"
     EPOCH_END = "the end of a training epoch"

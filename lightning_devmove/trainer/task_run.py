@@ -19,6 +19,7 @@ from ..tasks.gather import Combine, Gathered, weigh
 from ..tasks.label_counts import count_labels
 from ..tasks.losses import TaskLosses
 from ..tasks.task_set import TaskSet
+from ..tasks.task_weights import TaskWeights
 from ..tasks.unrounded import Rounding
 from ..tasks.weighting import UncertaintyWeighting
 from .adapter import loops, steps
@@ -66,7 +67,7 @@ class TaskRun:
         self.scores: BatchScores | None = None
         self.gathered: TaskLosses | None = None
         self._report = Report(trainer, lambda: self.tasks, lockstep, pipeline.patches)
-        self._training = TaskTraining(trainer, lambda: self.tasks, lockstep, pipeline.waiting)
+        self.training = TaskTraining(trainer, lambda: self.tasks, lockstep, pipeline.waiting)
         self._known_vectors: dict[tuple[int, int], bool] = {}
         self._stages_with_labels: set[str] = set()
         # By stage, whether a step or hook has replaced a label. Absent before its first batch.
@@ -91,6 +92,8 @@ class TaskRun:
         tasks = TaskSet(self.module.configure_tasks())
         tasks.require_losses_within(self.module)
         tasks.find(tasks.tasks[0].name)  # builds the index now, since torch.compile cannot
+        if self._trainer.state.fn == "fit":  # for checkpoints, also those after the run
+            vars(self.module)["_devmove_weights"] = TaskWeights(tasks)
         return tasks
 
     # Called by the pipeline.
@@ -127,7 +130,7 @@ class TaskRun:
         """Let go of the last batch."""
         self.prepared = self.current = self.scores = self.gathered = None
         if self._trainer.training:
-            self._training.begin_batch(prepared, self._is_beside_exact_loss)
+            self.training.begin_batch(prepared, self._is_beside_exact_loss)
 
     def arrive(self, prepared: PreparedBatch, batch: Any) -> None:
         """`batch` is the prepared one, cast or moved by us and so with the same labels."""
@@ -160,13 +163,14 @@ class TaskRun:
             raise RuntimeError(GATHERING_BESIDE_EXACT_LOSS)
         losses = self.current.losses(outputs, batch)
         self._require_labels(losses, batch)
+        is_logged = log and self.scores is None
         if is_training:
-            loss = self._training.loss(self.prepared.counts, losses, self.combine)
+            loss = self.training.loss(self.prepared.counts, losses, self.combine, is_logged)
             self._may_have_forgotten_to_gather = False
         else:
             loss = self._evaluation_loss(losses)
         self._report.check_later(losses.counts)
-        if log and self.scores is None:
+        if is_logged:
             self.scores = score_batch(losses, not is_training or self.module.train_metrics)
             if is_training:
                 self._report.add_to_step(self.scores.sums, losses.counts.divisors)
@@ -211,12 +215,12 @@ class TaskRun:
     def _run_training_step(self, step: Callable[[], Any], *_: Any) -> Any:
         if self._is_beside_exact_loss:
             return step()
-        self._training.begin_step(self.current)
+        self.training.begin_step(self.current)
         output = self._lockstep.run_step(step)
         if output is None and self.module.automatic_optimization and self.scores is not None:
             self.scores = None
             self._report.take_back_from_step()
-        return self._training.end_step(output)
+        return self.training.end_step(output)
 
     def _can_mask_row(self) -> bool:
         """A `count` and ExactLoss's mean are of the whole batch, and that hook may move rows."""

@@ -10,9 +10,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from torch import Tensor
 
+from ..patches import Patches
 from ..tasks.current_batch import CurrentBatch
-from ..tasks.gather import Combine, weigh, zero_through
+from ..tasks.gather import Combine, weigh, weighted_shares, zero_through
 from ..tasks.label_counts import LabelCounts
+from ..tasks.linearity import LinearityCheck
 from ..tasks.losses import TaskLosses
 from ..tasks.task_set import TaskSet
 from .adapter import loops
@@ -28,7 +30,18 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
+# From a batch's shares by slot, the window's scale and the slots with labels in it, to its loss.
+Total = Callable[[Tensor, float, np.ndarray], Tensor]
+
+
 class TaskTraining:
+    """Weighs each batch by its step.
+
+    Attributes:
+        total: If set, it makes the loss of the call that is logged, in place of the sum.
+        has_returned_none: Whether the latest training step has.
+    """
+
     def __init__(
         self,
         trainer: Trainer,
@@ -42,7 +55,9 @@ class TaskTraining:
         self._is_sharded = loops.is_sharded(trainer)
         self._windows: WeakKeyDictionary[PreparedBatch, Window] = WeakKeyDictionary()
         self._window: Window | SingleBatchWindow
-        self._is_in_divisors = False
+        self.total: Total | None = None
+        self._linearity = LinearityCheck()
+        self.has_returned_none = self._is_in_divisors = False
         # For SyncBatchNorm, if the running step has gathered: what other ranks go back through.
         self._gathered_outputs: list[Tensor] | None = None
 
@@ -69,17 +84,30 @@ class TaskTraining:
             # Any head may hold one, so each rank must run the heads that any rank runs.
             current.need_also(self._ranks.sum(Meeting.ACTIVE_TASKS, current.counts.needed) > 0)
 
-    def loss(self, counted: LabelCounts, losses: TaskLosses, combine: Combine | None) -> Tensor:
+    def trained_in_step(self) -> np.ndarray:
+        """By slot, whether any rank trains it. Call it after the training step."""
+        return self._window.is_labelled & (self._tasks().weights() != 0)
+
+    def loss(
+        self, counted: LabelCounts, losses: TaskLosses, combine: Combine | None, is_logged: bool
+    ) -> Tensor:
         """For a batch that was `counted` on the host."""
-        divisors = self._window.divisors(counted, losses.counts)
+        divisors, scale = self._window.divisors(counted, losses.counts), self._window.scale
         self._is_in_divisors |= self._ranks.count > 1 and bool(losses.counts.divisors.any())
         trained, device = divisors * losses.weights, self._trainer.strategy.root_device
+        if self.total is not None and is_logged:
+            shares = self._in_step(weighted_shares(losses, divisors, device), losses, trained)
+            self._gathered_outputs = None  # one backward would not match the other ranks' several
+            return self.total(shares, scale, losses.counts.found != 0)
         # Under sharding, a module that `combine` calls is gathered from all ranks.
         shown = trained if self._is_sharded else None
-        loss = weigh(losses, divisors, self._window.scale, combine, device, shown)
-        if loss is None:
-            # Not through the outputs: a zero gradient would still make the optimizer step.
-            loss = zero_loss(self._trainer)
+        loss = weigh(losses, divisors, scale, combine, device, shown)
+        if combine is not None and scale != 1:
+            self._require_linear(combine, losses, trained != 0)
+        # Not through the outputs: a zero gradient would still make the optimizer step.
+        return self._in_step(zero_loss(self._trainer) if loss is None else loss, losses, trained)
+
+    def _in_step(self, loss: Tensor, losses: TaskLosses, trained: np.ndarray) -> Tensor:
         if not self._heads.is_wrapped():
             return loss
         if self._heads.sync_batch_norms:
@@ -87,9 +115,22 @@ class TaskTraining:
         is_fully_active = (losses.counts.found * losses.weights).all()
         return loss if is_fully_active else self._through_idle_outputs(loss, losses, trained)
 
+    def _require_linear(self, combine: Combine, losses: TaskLosses, in_step: np.ndarray) -> None:
+        in_batch = in_step if self._is_sharded else in_step & (losses.counts.divisors != 0)
+        if not self._linearity.is_due(in_step, in_batch):
+            return
+        module, muted = self._trainer.lightning_module, Patches()
+        like = zero_loss(self._trainer) if losses.joined is None else losses.joined.losses
+        muted.set(module, "log", lambda *_, **__: None)
+        try:
+            self._linearity.require(combine, self._tasks().names, in_step, in_batch, like)
+        finally:
+            muted.undo()
+
     def end_step(self, output: Any) -> Any:
         """What the loop gets for the step's `output`."""
         self._window.end_training_step()
+        self.has_returned_none = output is None
         outputs, self._gathered_outputs = self._gathered_outputs, None
         if not self._trainer.lightning_module.automatic_optimization:
             return output

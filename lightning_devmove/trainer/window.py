@@ -33,6 +33,11 @@ class Window:
             _require_same(_as_read(counted.divisors_both_ways(), is_vector), gathered)
         return _as_read(self._totals, is_vector)
 
+    @property
+    def is_labelled(self) -> np.ndarray:
+        """By slot, whether any batch on any rank counts for it."""
+        return self._totals.sum(0) != 0
+
     def end_training_step(self) -> None:
         self._totals  # noqa: B018 (a rank that has not gathered must learn of a mismatch too)
 
@@ -52,9 +57,11 @@ class SingleBatchWindow:
         self.scale = float(ranks.count)
         self._slots, self._ranks = slots, ranks
         self._ranks_gathering: float | None = None
+        self.is_labelled = np.zeros(slots, dtype=bool)
 
     def divisors(self, counted: LabelCounts, gathered: LabelCounts) -> np.ndarray:
         if self._ranks.count == 1:
+            self.is_labelled |= gathered.divisors != 0
             return gathered.divisors
         return self._add_up(gathered.divisors, is_gathering=True)
 
@@ -68,6 +75,7 @@ class SingleBatchWindow:
     def _add_up(self, divisors: np.ndarray, is_gathering: bool) -> np.ndarray:
         total = self._ranks.sum(Meeting.GATHER_LOSSES, np.append(divisors, is_gathering))
         self._ranks_gathering = total[-1]
+        self.is_labelled |= total[:-1] != 0
         return total[:-1]
 
 

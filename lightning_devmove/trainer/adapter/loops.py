@@ -205,6 +205,12 @@ def is_accumulating(trainer: Trainer) -> bool:
     return trainer.fit_loop._should_accumulate()
 
 
+def is_epoch_broken_off(trainer: Trainer) -> bool:
+    """At an epoch's end: whether a limit or a callback has stopped it before its last batch."""
+    is_stopping = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+    return is_stopping and not trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
+
+
 def skips_backward(trainer: Trainer) -> bool:
     """True in SWA's last pass, which only renews the statistics of batch norm."""
     return trainer.fit_loop._skip_backward

@@ -105,14 +105,3 @@ def loss_in(output: Any) -> Tensor | None:
 def with_loss(output: Any, loss: Tensor) -> Any:
     """Lightning makes a plain dict of any mapping, so nothing is lost by doing it here."""
     return {**output, "loss": loss} if isinstance(output, Mapping) else loss
-
-
-def call_after_backward(trainer: Trainer, patches: Patches, action: Callable[[], None]) -> None:
-    """Unlike a callback's hook, this goes on while the Tuner has the callbacks away."""
-    stock = trainer.strategy.post_backward
-
-    def post_backward(closure_loss: Any) -> None:
-        stock(closure_loss)
-        action()
-
-    patches.set(trainer.strategy, "post_backward", post_backward)

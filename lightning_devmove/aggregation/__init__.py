@@ -1,0 +1,1 @@
+"""GradientAggregation: a TorchJD method over the tasks of a whole optimizer step."""

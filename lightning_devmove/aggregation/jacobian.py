@@ -1,0 +1,67 @@
+"""Each task's gradient, added up over a step's batches and ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..trainer.ranks import Meeting, Ranks
+
+MOST_VALUES = 1 << 31
+
+
+class Jacobian:
+    """A row for each of `slots`, and in it the parameters one after the other."""
+
+    def __init__(self, parameters: Sequence[Tensor], slots: list[int]) -> None:
+        self._parameters, self._slots = parameters, slots
+        self._sizes = [parameter.numel() for parameter in parameters]
+        is_double = any(parameter.dtype is torch.float64 for parameter in parameters)
+        dtype = torch.float64 if is_double else torch.float32
+        self.matrix = parameters[0].new_zeros(len(slots), sum(self._sizes), dtype=dtype)
+        self._is_used = np.zeros(len(parameters))
+
+    def add(self, shares: Tensor, factor: Tensor, skipped: np.ndarray) -> None:
+        """One backward for each row whose slot is not `skipped`."""
+        for row, slot in zip(self.matrix, self._slots):
+            if skipped[slot]:
+                continue
+            start = torch.zeros_like(shares)
+            start[slot] = factor
+            gradients = torch.autograd.grad(
+                shares, self._parameters, start, retain_graph=True, allow_unused=True
+            )
+            for number, (part, gradient) in enumerate(zip(row.split(self._sizes), gradients)):
+                if gradient is not None:
+                    part.view(gradient.shape).add_(gradient.to(part.device))
+                    self._is_used[number] = 1
+
+    def sum_over(self, ranks: Ranks) -> None:
+        self._is_used = ranks.sum(Meeting.AGGREGATION, self._is_used)
+        if ranks.count > 1:
+            dist.all_reduce(self.matrix)
+
+    def add_to_gradients(self, vector: Tensor) -> None:
+        """A parameter that no task has reached keeps none, so the optimizer leaves it alone."""
+        parts = zip(self._parameters, vector.split(self._sizes), self._is_used)
+        for parameter, part, is_used in parts:
+            if is_used:
+                # Fused optimizers want a gradient with its parameter's strides.
+                gradient = part.view(parameter.shape).to(parameter)
+                if not parameter.is_contiguous():
+                    gradient = torch.empty_like(parameter).copy_(gradient)
+                parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
+
+
+def norms_and_mean_cosine(matrix: Tensor) -> tuple[list[float], float | None]:
+    """The cosine is over the pairs of rows that are not zero. None if there is no such pair."""
+    gramian = (matrix @ matrix.T).cpu().double()
+    norms = gramian.diagonal().sqrt()
+    kept = norms.nonzero()[:, 0]
+    cosines, count = (gramian / norms / norms[:, None])[kept[:, None], kept], len(kept)
+    mean = (cosines.sum().item() - count) / (count * (count - 1)) if count > 1 else None
+    return norms.tolist(), mean

@@ -1,0 +1,206 @@
+"""Giving each optimizer step the update that the method makes of one big batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..data.randomness import seed_of
+from ..tasks.tensors import index_on, widest_float
+from ..trainer.adapter import logs, loops, steps
+from ..trainer.pipeline import Pipeline
+from ..trainer.ranks import Meeting
+from ..trainer.task_run import TaskRun
+from .jacobian import MOST_VALUES, Jacobian, norms_and_mean_cosine
+from .method import Method
+
+
+@dataclass
+class _Step:
+    """An optimizer step so far. It goes by `weights` in backward, or else builds a `jacobian`.
+
+    Attributes:
+        slots: Those that are trained in it, on any rank.
+        losses: This rank's shares of their weighted losses, until they are summed over the ranks.
+        weights: By slot, the derivative of the scalarizer.
+    """
+
+    slots: list[int]
+    losses: Tensor
+    is_logged: bool
+    jacobian: Jacobian | None
+    weights: Tensor | None = None
+    is_summed: bool = False
+
+
+class _Total(torch.autograd.Function):
+    """The sum of the tasks' shares, whose backward is `spread(gradient)`."""
+
+    @staticmethod
+    def forward(ctx: Any, shares: Tensor, spread: Callable[[Tensor], Tensor | None]) -> Tensor:
+        ctx.spread = spread
+        return shares.sum()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None]:
+        return ctx.spread(gradients[0]), None
+
+
+class AggregatedSteps:
+    """It works by patches, so it goes on while the Tuner has the callbacks away."""
+
+    def __init__(
+        self, pipeline: Pipeline, run: TaskRun, method: Method, seed: Callable[[], int]
+    ) -> None:
+        self._trainer, self._run, self._method, self._seed = pipeline.trainer, run, method, seed
+        self._ranks, self._heads = run.ranks, pipeline.keep_in_step().heads
+        self._step: _Step | None = None
+        self._batch_losses: Tensor | None = None
+        self._idle_entries: list[tuple[Tensor, Tensor, Tensor]] = []
+        run.training.total = self._total
+        steps.wrap_optimization(self._trainer, pipeline.patches, self._run_batch)
+        steps.wrap_backward(self._trainer, pipeline.patches, self._run_backward)
+
+    def _run_batch(self, run: Callable[[], Any], *_: Any) -> Any:
+        try:
+            return run()
+        finally:
+            self._batch_losses = None
+            while self._idle_entries:  # the optimizer has applied its momentum and decay to them
+                parameter, is_idle, before = self._idle_entries.pop()
+                parameter.detach().copy_(before.where(is_idle, parameter.detach()))
+
+    def _total(self, shares: Tensor, scale: float, has_labels: np.ndarray) -> Tensor:
+        """What a batch's `gathered.loss` is. Lightning and DDP will divide it by `scale`."""
+        self._batch_losses = shares.detach()
+        # With several ranks, each pass may hold a collective, in which all must take part.
+        skipped = ~has_labels & (self._ranks.count == 1)
+        return _Total.apply(shares, partial(self._spread, shares, skipped)) * scale
+
+    def _spread(self, shares: Tensor, skipped: np.ndarray, gradient: Tensor) -> Tensor | None:
+        step = self._step
+        if step is None:  # the step itself has asked for a gradient
+            return gradient.expand_as(shares)
+        if step.jacobian is None:
+            assert step.weights is not None
+            return gradient * step.weights.to(shares)
+        step.jacobian.add(shares, gradient, skipped)
+        return None
+
+    def _run_backward(self, backward: Callable[[], None], loss: Tensor) -> None:
+        step = self._step = self._step or self._begin_step()
+        if self._batch_losses is not None and not self._run.training.has_returned_none:
+            step.losses += self._batch_losses.to(step.losses)
+        if step.jacobian is None and step.weights is None:
+            step.weights = self._weights(step)
+        backward()
+        if not loops.is_accumulating(self._trainer):
+            self._step = None
+            self._finish(step)
+
+    def _begin_step(self) -> _Step:
+        trainer, method = self._trainer, self._method
+        slots = np.flatnonzero(self._run.training.trained_in_step()).tolist()
+        device, own = trainer.strategy.root_device, set(map(id, method.module.parameters()))
+        parameters = [one for one in self._heads.trainable() if id(one) not in own]
+        values = len(self._run.tasks) * sum(parameter.numel() for parameter in parameters)
+        # A weight that depends on the step's losses is known only after its last forward.
+        weighs_at_once = method.is_linear or trainer.accumulate_grad_batches == 1
+        needs_jacobian = not (method.is_scalarizer and weighs_at_once)
+        if needs_jacobian and values > MOST_VALUES:
+            raise ValueError(
+                f"GradientAggregation: {method.name} needs each task's gradient here, and those "
+                f"may hold {MOST_VALUES:,} values. Found {len(self._run.tasks)} tasks, with "
+                f"{values:,} in all. Freeze parameters, or use a scalarizer such as DWA or UW."
+            )
+        is_logged = (
+            bool(trainer.loggers) and logs.is_logging_step(trainer) and values <= MOST_VALUES
+        )
+        if self._ranks.count > 1:  # a logger may be on one rank alone
+            is_logged = bool(self._ranks.sum(Meeting.AGGREGATION, [is_logged]).item())
+        jacobian = Jacobian(parameters, slots) if needs_jacobian or is_logged else None
+        losses = torch.zeros(len(self._run.tasks), dtype=widest_float(device), device=device)
+        return _Step(slots, losses, is_logged, jacobian)
+
+    def _weights(self, step: _Step) -> Tensor:
+        weights = torch.zeros_like(step.losses)
+        if not step.slots:
+            return weights
+        index = index_on(tuple(step.slots), weights.device)
+        losses = (weights[index] + 1) if self._method.is_linear else self._summed_losses(step)
+        (derivative,) = self._derivatives(step, losses, [])
+        return weights.index_copy_(0, index, derivative)
+
+    def _finish(self, step: _Step) -> None:
+        if not step.slots:
+            return
+        method, scale = self._method, self._loss_scale(step.losses.device)
+        derivative = None
+        if method.is_scalarizer and (step.jacobian is not None or method.learns_from_losses):
+            parameters = [one for one in method.module.parameters() if one.requires_grad]
+            losses = self._summed_losses(step)
+            method.note_losses(losses, step.slots)
+            derivative, *gradients = self._derivatives(step, losses, parameters)
+            self._train_method(step, parameters, [gradient * scale for gradient in gradients])
+        if step.jacobian is None:
+            return
+        step.jacobian.sum_over(self._ranks)
+        matrix = step.jacobian.matrix
+        if self._ranks.count > 1 or self._trainer.scaler is not None:
+            matrix /= scale * self._ranks.count
+        if not matrix.sum().isfinite():  # a scaler must see it, and no method's state may
+            vector = matrix.sum(0) + torch.nan
+        elif derivative is not None:
+            vector = derivative.to(matrix) @ matrix
+        else:
+            vector = method.aggregate(matrix, step.slots, self._seed_of_step())
+        step.jacobian.add_to_gradients(vector if self._trainer.scaler is None else vector * scale)
+        if step.is_logged:
+            self._log(step, matrix)
+
+    def _summed_losses(self, step: _Step) -> Tensor:
+        if self._ranks.count > 1 and not step.is_summed:
+            dist.all_reduce(step.losses)
+        step.is_summed = True
+        return step.losses[index_on(tuple(step.slots), step.losses.device)]
+
+    @torch.enable_grad()
+    def _derivatives(
+        self, step: _Step, losses: Tensor, parameters: list[Any]
+    ) -> tuple[Tensor, ...]:
+        """The scalarizer's, by the losses and then by each of `parameters`."""
+        losses = losses.detach().requires_grad_()
+        total = self._method.scalarize(losses, step.slots, self._seed_of_step())
+        return torch.autograd.grad(total, [losses, *parameters])
+
+    def _train_method(self, step: _Step, parameters: list[Any], gradients: list[Tensor]) -> None:
+        for parameter, gradient in zip(parameters, gradients):
+            parameter.grad = gradient.to(parameter)
+            if len(step.slots) < len(parameter):
+                is_idle = torch.ones_like(parameter, dtype=torch.bool)
+                is_idle[step.slots] = False
+                self._idle_entries.append((parameter, is_idle, parameter.detach().clone()))
+
+    def _loss_scale(self, device: torch.device) -> Tensor:
+        one, scaler = torch.ones((), dtype=torch.float32, device=device), self._trainer.scaler
+        return one if scaler is None else scaler.scale(one)
+
+    def _seed_of_step(self) -> int:
+        return seed_of(self._seed(), self._trainer.global_step)
+
+    def _log(self, step: _Step, matrix: Tensor) -> None:
+        norms, cosine = norms_and_mean_cosine(matrix)
+        names = self._run.tasks.names
+        figures = {f"train/{names[slot]}/grad_norm": n for slot, n in zip(step.slots, norms)}
+        figures |= {} if cosine is None else {"train/grad_cosine": cosine}
+        metrics = {key: torch.tensor(value, dtype=torch.float32) for key, value in figures.items()}
+        logs.callback_metrics(self._trainer).update(metrics)
+        if self._trainer.loggers:
+            logs.add_to_next_log(self._trainer, metrics)

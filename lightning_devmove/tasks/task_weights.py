@@ -1,0 +1,44 @@
+"""Keeping in a checkpoint the weights of tasks that were changed in training."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .task_set import TaskSet
+
+STATE_VERSION = 1
+_KEY = "devmove_task_weights"
+
+
+class TaskWeights:
+    """A weight that was never changed is not stored, so it follows the code that resumes."""
+
+    def __init__(self, tasks: TaskSet) -> None:
+        self._tasks = tasks
+
+    def save(self, checkpoint: dict[str, Any]) -> None:
+        pairs = zip(self._tasks.tasks, self._tasks.first_weights)
+        changed = {
+            task.name: {"first": first, "current": task.weight}
+            for task, first in pairs
+            if task.weight != first
+        }
+        if changed:
+            checkpoint[_KEY] = {"version": STATE_VERSION, "tasks": changed}
+
+    def load(self, checkpoint: dict[str, Any]) -> None:
+        if (state := checkpoint.get(_KEY)) is None:
+            return
+        if state["version"] != STATE_VERSION:
+            raise ValueError(
+                f"The tasks' weights must be of version {STATE_VERSION}. Found {state['version']}."
+            )
+        for number, task in enumerate(self._tasks.tasks):
+            if (stored := state["tasks"].get(task.name)) is not None:
+                task.weight, self._tasks.first_weights[number] = stored["current"], stored["first"]
+
+
+def save_weights(module: Any, checkpoint: dict[str, Any]) -> None:
+    """Those of the module's latest fit, if it has had one."""
+    if (weights := vars(module).get("_devmove_weights")) is not None:
+        weights.save(checkpoint)

@@ -175,6 +175,9 @@ def test_a_tokenizers_rows_gain_no_key():
     ]
     assert (batch := collate(unlabelled)).keys() == unlabelled[0].keys()
     assert batch["input_ids"].tolist() == [[1, 2], [1, 1]]
+    without_task = TaskCollator(BinaryTask("other"), pad={"attention_mask": 0})
+    assert without_task([row(1), row(2)])["labels"].tolist() == [[0, -100], [0, 0]]
+    assert "input_ids_mask" in without_task([{"input_ids": [1]}])
 
 
 @given(st.lists(st.tuples(st.integers(1, 3), st.integers(0, 2), st.booleans()), min_size=1))

@@ -98,6 +98,11 @@ def test_the_usual_places_of_labels_are_kept(way, batch):
 def test_each_loaders_pair_in_a_combined_batch():
     loaders = [as_loader((X, YEARS)), as_loader((X + 1, YEARS + 1))]
     assert sizes(seen_by(Seeing(), loaders, callbacks=[BatchTransfer()])) == [2, 4, 2, 4]
+    alone = {"precision": None, "plugins": [MasterWeightsPrecision("bfloat16")]}
+    assert sizes(seen_by(Seeing(), loaders, **alone)) == [2, 4, 2, 4]
+    with pytest.warns(UserWarning, match="'year' holds whole numbers"):
+        alone["plugins"] = [MasterWeightsPrecision("bfloat16")]
+        seen_by(Seeing(), as_loader({"year": YEARS}), **alone)
 
 
 def test_naming_any_path_or_task_ends_the_guess():

@@ -44,7 +44,16 @@ class Statistics(nn.Module):
         self.linear = nn.Linear(4, 4)
         for name in ("count", "rebound_count"):
             self.register_buffer(name, torch.tensor(1000.0))
-        for name in ("in_place", "lerped", "rebound", "by_data", "copied", "mean", "variance"):
+        for name in (
+            "in_place",
+            "lerped",
+            "rebound",
+            "by_data",
+            "copied",
+            "queue",
+            "mean",
+            "variance",
+        ):
             self.register_buffer(name, torch.ones(4))
 
     def forward(self, x):
@@ -56,6 +65,7 @@ class Statistics(nn.Module):
         self.rebound = (0.999 * self.rebound + 0.001 * mean).detach()
         self.by_data.data = self.by_data.data * 0.999 + mean * 0.001
         self.copied.copy_(self.copied + 0.001 * (mean - self.copied))
+        self.queue = torch.cat([self.queue[1:] + 1e-3, x.new_ones(1)])
         normed = F.batch_norm(x, self.mean, self.variance, self.linear.bias, None, True, 0.001)
         return self.linear((x - self.rebound) / self.count.sqrt() + normed)
 
@@ -101,6 +111,8 @@ class Tables(nn.Module):
         length = x.shape[1]
         mask = self.mask[:length, :length]
         x = self.encoder(x + self.sinusoids[:, :length], mask) @ self.projection
+        frequencies = self.sinusoids[0, 1]
+        x = x * torch.outer(torch.arange(length, dtype=frequencies.dtype), frequencies).cos()
         keys = x * self.sinusoids[0, :length].cos()
         return self.head(F.scaled_dot_product_attention(keys, keys, x, mask))
 
@@ -125,6 +137,18 @@ def test_a_model_that_mixes_tables_with_activations_trains_and_predicts(rows, is
     torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=5e-3)
     (predicted,) = trainer.predict(Stepping(found), loader(batches[:1]))
     assert type(predicted) is torch.Tensor and predicted.dtype is torch.bfloat16
+
+
+def test_a_loss_that_a_buffer_has_scaled_can_be_logged_and_checkpointed():
+    class Logging(Stepping):
+        def training_step(self, batch):
+            self.log("loss", loss := super().training_step(batch) * self.layer.count)
+            assert f"{self.layer.count:.1f}" == "1001.0"
+            return loss
+
+    trainer = make_trainer(plugins=[MasterWeightsPrecision("bfloat16")], enable_checkpointing=True)
+    trainer.fit(Logging(Statistics()), loader([torch.randn(8, 4)]))
+    assert torch.load(trainer.checkpoint_callback.best_model_path, weights_only=True)
 
 
 def in_place(teacher, student):

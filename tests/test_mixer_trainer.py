@@ -8,7 +8,11 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+)
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -292,6 +296,24 @@ def test_resumes_need_no_callback(validates, limits):
     assert_resumes(whole, 8, fit(Plain, make_mixer(), "ends/step=8.ckpt", **options)[0])
     fit(Plain, make_mixer(), max_steps=3, is_told=False)[1].save_checkpoint("stopped.ckpt")
     assert_resumes(whole, 3, fit(Plain, make_mixer(), "stopped.ckpt", **options)[0])
+
+
+@pytest.mark.filterwarnings("ignore:When using `Trainer.accumulate_grad_batches")
+def test_a_resume_under_an_accumulation_schedule():
+    def run(path=None, *callbacks):
+        schedule = GradientAccumulationScheduler({0: 2, 1: 3})
+        return fit(Mixed, make_mixer(), path, callbacks=[schedule, *callbacks])[0]
+
+    for how, batches in (("time", 13), ("time", 11), ("error", 4)):
+        with suppress(MemoryError):
+            run(None, Stopping(how, batches))
+        assert torch.equal(run("stopped.ckpt").weights(), run().weights())
+
+
+def test_a_loader_goes_on_after_the_batches_that_a_limit_lets_through():
+    mixer = TaskMixer({"a": DataLoader(Rows("a", 0), 1)}, weights={"a": 1}, batches_per_epoch=4)
+    model, _ = fit(Plain, mixer, limit_train_batches=2, max_epochs=5)
+    assert model.seen == [[row % 9] for row in range(10)]
 
 
 def test_the_seed_is_lightnings_and_on_a_resume_the_checkpoints():

@@ -121,7 +121,7 @@ class TaskCollator:
         return split.build(batch.__getitem__)
 
     def _split(self, rows: Sequence[Any]) -> Rows:
-        """With every named key, so that which rows a batch holds does not decide its keys."""
+        """With the named keys that no row has, so that batches agree in their keys."""
         of_labels = [*self._rules, *self._weighted, *self._beside]
         split = Rows(list(rows), {*of_labels, *self._pad})
         has_labels = not self._rules.keys().isdisjoint(split.leaves)  # or else they are to predict
@@ -131,8 +131,10 @@ class TaskCollator:
 
     def _input(self, where: Where, split: Rows, inputs: dict[Where, _Input]) -> Any:
         values, is_keyed = split.leaves[where], where in split.in_mappings
-        is_named, is_ids = where in self._pad, "".join(where[-1:]).endswith(_TOKENIZERS_ENDINGS)
-        is_tokenizers = split.has_attention_mask_beside(where) and (is_ids or not is_named)
+        is_named = where in self._pad
+        is_tokenizers = split.has_attention_mask_beside(where) and (
+            not is_named or where[-1].endswith(_TOKENIZERS_ENDINGS)
+        )
         python_float = torch.float64 if where in self._beside else torch.get_default_dtype()
         column = [arrays.as_tensor(value, python_float) for value in values]
         if all(value is None for value in values):
@@ -140,7 +142,8 @@ class TaskCollator:
         if any(tensor is None and value is not None for tensor, value in zip(column, values)):
             return values
         shape, dtype = arrays.largest_shape(column), arrays.common_dtype(column)
-        fill = self._pad.get(where, 0)
+        # A Hugging Face model would train on 0s among its labels.
+        fill = self._pad.get(where, -100 if is_tokenizers and where[-1] == "labels" else 0)
         advice = f"pass pad={{{show(where)}: 0}} to have it padded and masked"
         if not is_named and (gaps := [row for row, t in enumerate(column) if t is None]):
             raise ValueError(

@@ -50,6 +50,9 @@ class EpochPlan:
             )
             for (name, loader), cap in zip(loaders.items(), schedule.caps)
         ]
+        for source in self._sources:
+            source.spans_epochs = schedule.breaks_off_passes
+        self._limit = math.inf
         self.used = [0] * len(loaders)
         self._loader_epochs: list[LoaderEpoch] = []
         self._epoch: Epoch | None = None
@@ -80,6 +83,11 @@ class EpochPlan:
             f"lengths {lengths}, seed {self.seed}, {self.share.ranks} ranks, {self._schedule}"
         )
 
+    def limit_to(self, batches: float) -> None:
+        """Say how many of an epoch's batches are used, so that the next goes on after those."""
+        if batches != self._limit:
+            self._limit, self._carried, self._epoch = batches, None, None
+
     def epoch(self, number: int) -> Epoch:
         if self._epoch is None or self._epoch.number != number:
             turns = self._schedule.turns(self._quotas, seed_of(self.seed, number))
@@ -95,8 +103,7 @@ class EpochPlan:
         self, epoch: int, lap: int, position: int, saved: Mapping[int, Any]
     ) -> list[Iterator[Any]]:
         """Each loader's batches from `position` in the epoch on. A loader starts at its turn."""
-        taken = self.epoch(epoch).turns[:position]
-        self.used = [int(np.count_nonzero(taken == turn)) for turn in range(len(self._sources))]
+        self.used = self._counts_in(self.epoch(epoch).turns[:position])
         whole = self._loader_epochs_of(epoch, lap, self._carried_into(epoch))
         self._loader_epochs = [
             one._replace(start=self.used[turn], saved=saved.get(turn, {}))
@@ -147,7 +154,11 @@ class EpochPlan:
     def _loader_epochs_of(
         self, epoch: int, lap: int, carried: list[PassPart | None]
     ) -> list[LoaderEpoch]:
-        counts = self._schedule.counts(self._quotas, seed_of(self.seed, epoch))
+        seed = seed_of(self.seed, epoch)
+        if self._limit < self.length:
+            counts = self._counts_in(self._schedule.turns(self._quotas, seed)[: int(self._limit)])
+        else:
+            counts = self._schedule.counts(self._quotas, seed)
         return [
             LoaderEpoch(
                 key=(self.seed, epoch, lap, str(source.name)),
@@ -159,6 +170,9 @@ class EpochPlan:
             )
             for turn, source in enumerate(self._sources)
         ]
+
+    def _counts_in(self, turns: np.ndarray) -> list[int]:
+        return [int(np.count_nonzero(turns == turn)) for turn in range(len(self._sources))]
 
     def _carried_into(self, epoch: int) -> list[PassPart | None]:
         """It follows from the seed, so any epoch can be chosen and no checkpoint need hold it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import warnings
@@ -214,6 +215,7 @@ class TaskMixer:
                 return
         self._follow_lightnings_seed(may_ask_rank_0=False, warns=True)
         plan = self._current_plan()
+        plan.limit_to(math.inf if fit is None else fit.limit)
         # Otherwise one rank may be iterating alone, and would wait for ever for the others.
         if self._given_share[0] is None and plan.is_split_by_user():
             plan.compare_with_other_ranks()

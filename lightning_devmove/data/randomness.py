@@ -34,10 +34,12 @@ def seeded(
     generators = [*_GLOBAL, *(value for value in held if isinstance(value, _KINDS))]
     users_states = [_set_aside(generator) for generator in generators]
     try:
-        for generator, state in kept_states or ():
-            _restore(generator, state)
-        for number, generator in enumerate(() if kept_states else generators):
-            _seed(generator, seed, number)
+        if kept_states:
+            for generator, state in kept_states:
+                _restore(generator, state)
+        else:
+            for number, generator in enumerate(generators):
+                _seed(generator, seed, number)
         yield
     finally:
         if kept_states is not None:

@@ -50,7 +50,8 @@ class Rows:
             self.in_mappings.add(where)
 
     def has_attention_mask_beside(self, where: Where) -> bool:
-        return where in self.in_mappings and (*where[:-1], "attention_mask") in self.leaves
+        masks = self.leaves.get((*where[:-1], "attention_mask"), ())
+        return where in self.in_mappings and any(mask is not None for mask in masks)
 
     def build(self, value_at: Callable[[Where], Any], where: Where = ()) -> Any:
         if where in self.leaves:

@@ -78,6 +78,7 @@ class Source:
     """Attributes:
     length: This rank's batches in one pass.
     ends_in_padding: Whether a pass's last batch only keeps the ranks in step.
+    spans_epochs: Whether an epoch goes on with the last one's pass.
     is_split_by_user: Whether the loader comes with this rank's rows alone.
     """
 
@@ -86,7 +87,7 @@ class Source:
     ) -> None:
         self.name, self.loader, self.cap, self.share = name, loader, cap, share
         self.is_split_by_user = is_split_by_user
-        self.length, self.ends_in_padding = 0, False
+        self.length, self.ends_in_padding, self.spans_epochs = 0, False, False
 
     def measure(self) -> None:
         raise NotImplementedError
@@ -143,6 +144,8 @@ class StreamSource(Source):
                 self._place = seed, position + 1
                 if position + 1 == self.length:
                     self._finish()
+                elif position + 1 == part.stop and not self.spans_epochs:
+                    self._open = iter(())  # which lets its workers go
                 if position >= part.start:
                     yield batch
 

@@ -18,6 +18,8 @@ from ..batches.policy import Policy, floating_dtype
 from ..batches.transfer import Transfer
 from ..trainer.adapter import loops
 from ..trainer.adapter.namespaces import adopt_twin_base
+from ..trainer.hazard_watch import HazardWatch
+from ..trainer.loaders import policy_for
 from ..trainer.pipeline import Pipeline
 from . import refusals
 from .half_model import HalfModel
@@ -83,6 +85,7 @@ class MasterWeightsPrecision(_EitherPrecision):
         self._fitted_module: Any = None
         self._is_narrowed = False
         self._updates = UpdateWatch()
+        self._hazards = HazardWatch(set(), reports_stuck_tensors=False)
         self._for_backward: HalfModel | None = None
 
     @property
@@ -131,7 +134,11 @@ class MasterWeightsPrecision(_EitherPrecision):
     # The forward pass.
 
     def convert_input(self, data: Any) -> Any:
-        return Transfer(None, self._policy).run(data)[0]
+        trainer = None if self._module is None else self._module.trainer
+        policy = policy_for(data, self._policy, trainer).for_batch(data)
+        if trainer is not None and self._hazards.is_due(is_loaders_first=False):
+            self._hazards.look_at(data, policy)
+        return Transfer(None, policy).run(data)[0]
 
     @contextmanager
     def train_step_context(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,6 +13,9 @@ from torch.overrides import TorchFunctionMode
 from .. import _private
 from .half_copy import HalfCopy
 from .half_model import HalfModel
+
+# A parameter that is not frozen may only be in a head that has had no label yet.
+_MOST_UNTRAINED_WRITES = 8
 
 
 class UpdateWatch:
@@ -25,6 +29,7 @@ class UpdateWatch:
         self._suspects: set[str] = set()
         self._cleared: set[str] = set()
         self._written: dict[str, Tensor] = {}
+        self._untrained_writes: Counter[str] = Counter()
         self._aliases = _DataAliases([])
 
     def watching(self, half: HalfModel | None) -> AbstractContextManager[Any]:
@@ -56,14 +61,17 @@ class UpdateWatch:
         """After backward. A parameter that is trained may also be clamped, which loses nothing."""
         written, self._written = self._written, {}
         for name, master in written.items():
-            if master.grad is None:
+            if master.grad is not None:
+                self._clear(name)
+                continue
+            self._untrained_writes[name] += 1
+            if not master.requires_grad or self._untrained_writes[name] >= _MOST_UNTRAINED_WRITES:
                 raise RuntimeError(
                     f"training_step writes to the parameter {name!r}, which it does not train. "
                     "Under MasterWeightsPrecision that goes to a half-precision copy, where a "
                     "small update is lost. Update it in on_train_batch_end, which sees the float32 "
                     "weights, or list it in keep_float32."
                 )
-            self._clear(name)
 
     def _clear(self, name: str) -> None:
         self._suspects.discard(name)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader
 
 from ..batches.paths import Parts
+from ..batches.policy import Policy
 from ..data.mixer import TaskMixer
 from ..data.packed_collate import PackedLoaders, has_workers
 from ..data.source import is_stateful
@@ -78,15 +79,6 @@ class Loaders:
             for loader in loops.active_loaders(self._trainer).flattened
         )
 
-    def parts(self) -> tuple[Parts, ...]:
-        """Where single loaders' batches lie in the running loop's."""
-        combined = loops.running_loaders(self._trainer)
-        if combined is None or loops.is_sequential(combined):
-            return (WHOLE_BATCH,)
-        return tuple(
-            path for path, _ in _by_path(combined.iterables, set(map(id, combined.flattened)))
-        )
-
     def padding_in(self, index: int, loader: int) -> tuple[Parts, ...]:
         """The paths of a batch's parts that only keep this rank or loader in step with others."""
         if self.is_dummy(index, loader):
@@ -138,6 +130,17 @@ class Loaders:
             goes_on = is_stateful(loader) and loops.unloaded_state(trainer, loader) is None
             index -= 0 if goes_on else even_pass.resumed_after
         return repeat if (index % len(loader) if cycles else index) == len(loader) - 1 else None
+
+
+def policy_for(batch: Any, policy: Policy, trainer: Trainer | None) -> Policy:
+    """With its guess made. A batch that merges several loaders' may hold a pair from each."""
+    if trainer is None or not (policy.guesses_labels and policy.casts):
+        return policy
+    combined = loops.running_loaders(trainer)
+    if combined is None or loops.is_sequential(combined):
+        return policy.for_batch(batch)
+    parts = _by_path(combined.iterables, set(map(id, combined.flattened)))
+    return policy.for_batch(batch, tuple(path for path, _ in parts))
 
 
 def loader_names(trainer: Trainer) -> list[str]:

@@ -27,7 +27,7 @@ from .adapter.namespaces import is_users
 from .adapter.patched_trainer import PatchedTrainer
 from .hazard_watch import HazardWatch
 from .hook_effects import HookWatch
-from .loaders import Loaders
+from .loaders import Loaders, policy_for
 from .lockstep import Lockstep
 from .origins import Origins, keeping_versions
 from .path_watch import PathWatch
@@ -320,9 +320,7 @@ class Pipeline:
         return Transfer(None, self._policy_for(batch)).run(batch)[0] if self.policy.casts else batch
 
     def _policy_for(self, batch: Any) -> Policy:
-        if self.policy.guesses_labels and self.policy.casts:
-            return self.policy.for_batch(batch, self.loaders.parts())
-        return self.policy
+        return policy_for(batch, self.policy, self.trainer)
 
     def _after_hook(self, batch: Any, loader: int) -> Any:
         if AFTER in self._users_hooks and not self._patched.has_users_strategy:

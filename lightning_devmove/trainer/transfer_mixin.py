@@ -26,7 +26,7 @@ class TransferMixin(BatchHookDispatch, _Module):
 
     Attributes:
         keep_on_host: Paths that are not moved, besides the callback's.
-        keep_dtype: Paths that are never narrowed, besides the callback's. If neither names any, and
+        keep_dtype: Paths that are never narrowed, besides the callback's. If both are None, and
             there are no tasks, the usual places of labels are kept.
     """
 

@@ -7,6 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ...patches import Patches
+from .namespaces import is_a
+
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
@@ -54,21 +57,36 @@ def _rewind(loop: Any) -> None:
     A checkpoint holds no gradients, so that step's batches must be run again.
     """
     batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress
-    done, is_struck = batches.current.processed, batches.current.processed < batches.current.ready
     is_between_epochs = epochs.total.started < epochs.total.ready or not batches.current.ready
-    if not loop._loaded_from_state_dict or is_between_epochs:
-        return
-    if batches.is_last_batch and not is_struck:
+    is_mid_batch = batches.current.processed < batches.current.ready
+    is_epoch_done = batches.is_last_batch and not is_mid_batch
+    if not loop._loaded_from_state_dict or is_between_epochs or is_epoch_done:
         return
     is_broken_off = epochs.total.processed == epochs.total.started
-    in_open_step = done % loop.trainer.accumulate_grad_batches
-    if not (is_broken_off or in_open_step or is_struck):
-        return
-    for tracker in (batches.current, batches.total):
-        tracker.processed -= in_open_step
-        tracker.ready = tracker.started = tracker.completed = tracker.processed
-    batches.is_last_batch = False
-    for tracker in (epochs.current, epochs.total) if is_broken_off else ():
-        tracker.processed -= 1
-        tracker.completed = tracker.processed
-    loop.restarting = True
+    if is_broken_off:
+        for tracker in (epochs.current, epochs.total):
+            tracker.processed -= 1
+            tracker.completed = tracker.processed
+    in_open_step = batches.current.processed % _resume_accumulation(loop)
+    if is_broken_off or in_open_step or is_mid_batch:
+        for tracker in (batches.current, batches.total):
+            tracker.processed -= in_open_step
+            tracker.ready = tracker.started = tracker.completed = tracker.processed
+        batches.is_last_batch = False
+        loop.restarting = True
+
+
+def _resume_accumulation(loop: Any) -> int:
+    """A scheduler sets it at an epoch's start, which Lightning skips in a resumed epoch."""
+    trainer, once = loop.trainer, Patches()
+    schedulers = [one for one in trainer.callbacks if is_a(one, "GradientAccumulationScheduler")]
+    if not schedulers:
+        return trainer.accumulate_grad_batches
+    accumulation = schedulers[0].get_accumulate_grad_batches(trainer.current_epoch)
+
+    def set_accumulation() -> None:
+        once.undo()
+        trainer.accumulate_grad_batches = accumulation
+
+    once.call_after(loop, "on_run_start", set_accumulation)  # there it refuses any but 1
+    return accumulation

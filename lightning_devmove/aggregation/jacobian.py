@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 import torch
@@ -22,28 +23,36 @@ class Jacobian:
         self._sizes = [parameter.numel() for parameter in parameters]
         is_double = any(parameter.dtype is torch.float64 for parameter in parameters)
         dtype = torch.float64 if is_double else torch.float32
-        self.matrix = parameters[0].new_zeros(len(slots), sum(self._sizes), dtype=dtype)
+        # A row is written by its first batch, which spares a pass over all that memory.
+        self._matrix = parameters[0].new_empty(len(slots), sum(self._sizes), dtype=dtype)
+        self._is_written = np.zeros((len(slots), len(parameters)), dtype=bool)
         self._is_used = np.zeros(len(parameters))
 
     def add(self, shares: Tensor, factor: Tensor, skipped: np.ndarray) -> None:
         """One backward for each row whose slot is not `skipped`."""
-        for row, slot in zip(self.matrix, self._slots):
+        starts = torch.diag(factor.expand_as(shares))
+        for row, slot in enumerate(self._slots):
             if skipped[slot]:
                 continue
-            start = torch.zeros_like(shares)
-            start[slot] = factor
             gradients = torch.autograd.grad(
-                shares, self._parameters, start, retain_graph=True, allow_unused=True
+                shares, self._parameters, starts[slot], retain_graph=True, allow_unused=True
             )
-            for number, (part, gradient) in enumerate(zip(row.split(self._sizes), gradients)):
+            parts = self._matrix[row].split_with_sizes(self._sizes)
+            for number, (part, gradient) in enumerate(zip(parts, gradients)):
                 if gradient is not None:
-                    part.view(gradient.shape).add_(gradient.to(part.device))
-                    self._is_used[number] = 1
+                    write = Tensor.add_ if self._is_written[row, number] else Tensor.copy_
+                    write(part.view(gradient.shape), gradient.to_dense().to(part.device))
+                    self._is_written[row, number] = True
 
-    def sum_over(self, ranks: Ranks) -> None:
-        self._is_used = ranks.sum(Meeting.AGGREGATION, self._is_used)
+    def sum_over(self, ranks: Ranks) -> Tensor:
+        for row, is_written in zip(self._matrix, self._is_written):
+            if not is_written.all():
+                for part in compress(row.split_with_sizes(self._sizes), ~is_written):
+                    part.zero_()
+        self._is_used = ranks.sum(Meeting.AGGREGATION, self._is_written.any(0))
         if ranks.count > 1:
-            dist.all_reduce(self.matrix)
+            dist.all_reduce(self._matrix)
+        return self._matrix
 
     def add_to_gradients(self, vector: Tensor) -> None:
         """A parameter that no task has reached keeps none, so the optimizer leaves it alone."""

@@ -142,22 +142,17 @@ class AggregatedSteps:
         if not step.slots:
             return
         method, scale = self._method, self._loss_scale(step.losses.device)
-        derivative = None
-        if method.is_scalarizer and (step.jacobian is not None or method.learns_from_losses):
-            parameters = [one for one in method.module.parameters() if one.requires_grad]
-            losses = self._summed_losses(step)
-            method.note_losses(losses, step.slots)
-            derivative, *gradients = self._derivatives(step, losses, parameters)
-            self._train_method(step, parameters, [gradient * scale for gradient in gradients])
+        if method.learns_from_losses:
+            self._teach_method(step, scale)
         if step.jacobian is None:
             return
-        step.jacobian.sum_over(self._ranks)
-        matrix = step.jacobian.matrix
+        matrix = step.jacobian.sum_over(self._ranks)
         if self._ranks.count > 1 or self._trainer.scaler is not None:
             matrix /= scale * self._ranks.count
         if not matrix.sum().isfinite():  # a scaler must see it, and no method's state may
             vector = matrix.sum(0) + torch.nan
-        elif derivative is not None:
+        elif method.is_scalarizer:
+            (derivative,) = self._derivatives(step, self._summed_losses(step), [])
             vector = derivative.to(matrix) @ matrix
         else:
             vector = method.aggregate(matrix, step.slots, self._seed_of_step())
@@ -180,9 +175,15 @@ class AggregatedSteps:
         total = self._method.scalarize(losses, step.slots, self._seed_of_step())
         return torch.autograd.grad(total, [losses, *parameters])
 
-    def _train_method(self, step: _Step, parameters: list[Any], gradients: list[Tensor]) -> None:
+    def _teach_method(self, step: _Step, scale: Tensor) -> None:
+        losses = self._summed_losses(step)
+        self._method.note_losses(losses, step.slots)
+        parameters = [one for one in self._method.module.parameters() if one.requires_grad]
+        if not parameters:
+            return
+        _, *gradients = self._derivatives(step, losses, parameters)
         for parameter, gradient in zip(parameters, gradients):
-            parameter.grad = gradient.to(parameter)
+            parameter.grad = (gradient * scale).to(parameter)
             if len(step.slots) < len(parameter):
                 is_idle = torch.ones_like(parameter, dtype=torch.bool)
                 is_idle[step.slots] = False

@@ -107,6 +107,12 @@ def allow_compiling_subclasses() -> Any:
     return config.patch(check_custom_op_aliasing=False) if has_check else nullcontext()
 
 
+def repeatable_compiled_backward() -> Any:
+    """A context. A compiled backward may otherwise overwrite what a second pass needs."""
+    config: Any = sys.modules.get("torch._functorch.config")
+    return nullcontext() if config is None else config.patch(donated_buffer=False)
+
+
 def run_backward_early(tensor: Tensor) -> None:
     """Have autograd go through `tensor` as soon as it can, and not after all that is newer."""
     tensor.grad_fn._set_sequence_nr(2**62)  # type: ignore[union-attr]

@@ -1,6 +1,7 @@
 """Each TorchJD method makes the update that it makes of one big batch in plain torch."""
 
 import copy
+from functools import partial
 from unittest import mock
 
 import lightning as L
@@ -9,11 +10,18 @@ import torch
 from lightning.pytorch.demos import BoringModel
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DistributedSampler, default_collate
 from torchjd import aggregation as A
 from torchjd import scalarization as S
 
-from lightning_devmove import ExactLoss, GradientAggregation, MasterWeightsPrecision
+from lightning_devmove import (
+    ExactLoss,
+    GradientAggregation,
+    MasterWeightsPrecision,
+    MultiTaskMixin,
+    RegressionTask,
+)
 from lightning_devmove.aggregation import steps
 from lightning_devmove.data.randomness import seed_of
 
@@ -265,7 +273,117 @@ def test_a_step_without_labels_moves_nothing():
         assert torch.equal(found, weights_of(Body()))
 
 
+@pytest.mark.parametrize("kind", [A.UPGrad, S.Mean], ids=name_of)
+def test_a_gradient_that_the_step_takes_itself_is_the_plain_one_and_changes_no_update(kind):
+    class Probing(Plainly):
+        def training_step(self, batch):
+            loss = super().training_step(batch)
+            (found,) = torch.autograd.grad(loss, self.body.trunk.weight, retain_graph=True)
+            assert found.any()
+            return loss
+
+    assert_same_weights(fit(make(kind), 4, model=Probing()), train_plainly(kind))
+
+
+def test_a_step_that_passes_the_method_by_is_refused():
+    class Summing(Plainly):
+        def training_step(self, batch):
+            return sum(self.gather_losses(self(batch), batch).losses.values())
+
+    with pytest.raises(ValueError, match="would pass UPGrad by"):
+        fit(A.UPGrad(), model=Summing())
+
+
+def logging_every_third_step():
+    return {"logger": CSVLogger("."), "log_every_n_steps": 3}
+
+
+def test_activation_checkpointing_is_exact_or_refused():
+    def checkpointed(is_reentrant):
+        model = Plainly(skips_idle=True)
+        run = partial(checkpoint, model.body.trunk.forward, use_reentrant=is_reentrant)
+        model.body.trunk.forward = lambda x: run(x.detach().requires_grad_())
+        return model
+
+    assert_same_weights(fit(A.Mean(), 2, model=checkpointed(False)), train_plainly(A.Mean))
+    with pytest.raises(ValueError, match="use_reentrant=False"):
+        fit(A.UPGrad(), 2, model=checkpointed(True))
+    found = fit(S.Mean(), 2, model=checkpointed(True), **logging_every_third_step())
+    assert_same_weights(found, train_plainly(S.Mean))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_part_goes_back_several_times_on_a_logging_step():
+    model = Plainly(skips_idle=True)
+    trunk = model.body.trunk.forward
+    doubled = torch.compile(lambda x: 2 * trunk(x).exp().log(), backend="aot_eager")
+    model.body.trunk.forward = lambda x: doubled(x) / 2
+    found = fit(S.Mean(), 2, model=model, **logging_every_third_step())
+    assert_same_weights(found, train_plainly(S.Mean))
+
+
+class Embedded(MultiTaskMixin, L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        table = torch.linspace(-1, 1, 20, dtype=torch.float64).view(10, 2)
+        self.table = torch.nn.Embedding.from_pretrained(table, freeze=False, sparse=True)
+
+    def configure_tasks(self):
+        return [RegressionTask("y", columns=["a", "b"])]
+
+    def forward(self, batch):
+        return self.table(batch["id"])
+
+    def configure_optimizers(self):
+        return torch.optim.SparseAdam(self.parameters(), 0.1)
+
+
+def fit_sparse_embeddings(ranks):
+    rows = [{"id": n % 7, "y": torch.tensor([n / 9, 0.5]).double()} for n in range(36)]
+    twin = Embedded()
+    optimizer = twin.configure_optimizers()
+    for batch in map(default_collate, chunks(rows, 12) * 3):
+        optimizer.zero_grad()
+        (twin(batch) - batch["y"]).square().mean(0).sum().backward()
+        optimizer.step()
+    for method in (A.Sum(), S.Sum()):
+        found = fit(method, 2, ranks, Embedded(), rows, **logging_every_third_step())
+        assert_same_weights(found, weights_of(twin))
+
+
+def test_a_sparse_gradient_stays_sparse():
+    fit_sparse_embeddings(1)
+
+
+def test_an_idle_tasks_entry_keeps_its_value_and_momentum():
+    def after(steps):
+        method, model = make(S.UW), Net(skips_idle=True)
+        fit(method, model=model, max_steps=steps)
+        (parameter,) = method.parameters()
+        state = model.trainer.optimizers[0].state[parameter].values()
+        return torch.stack([parameter.detach(), *(one for one in state if one.ndim)])
+
+    second, fourth = after(2), after(4)
+    assert len(second) > 1 and second.all()
+    assert (second == fourth).all(0).tolist() == [name == "rare" for name in NAMES]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_finder_leaves_the_methods_parameters_as_it_found_them():
+    method, model, found = make(S.UW), Plainly(), []
+    model.lr = 0.1
+
+    class Finder(L.pytorch.callbacks.LearningRateFinder):
+        def on_fit_start(self, *arguments):
+            self.lr_find(*arguments)
+            found.extend(one.detach().clone() for one in method.parameters())
+
+    fit(method, model=model, callbacks=[Finder(num_training_steps=15, update_attr=False)])
+    assert len(found) == 1 and not found[0].any()
+
+
 def uneven_ranks_and_sync_batch_norm():
+    fit_sparse_embeddings(2)
     labelled = [("ab", ""), ("a", "b"), ("", ""), ("b", "ab")]
     pairs = [
         [two_head_batch(one, 2 * n + r) for r, one in enumerate(p)] for n, p in enumerate(labelled)
@@ -311,7 +429,7 @@ class Combining(Plainly):
         ({"model": BoringModel()}, "MultiTaskMixin"),
         ({"callbacks": [ExactLoss()]}, "beside ExactLoss"),
         ({"method": A.UPGrad(VECTOR[:5])}, r"one entry for each task or column, 7 in all.*\[5\]"),
-        ({"method": A.Krum(4)}, "Krum cannot take a step in which 6 tasks"),
+        ({"method": A.Krum(4)}, "Krum failed, in a step with labels for 6 tasks"),
         ({"method": A.GramianWeightedAggregator(A.CRMOGMWeighting(A.MGDAWeighting()))}, "CRMOGM"),
     ],
 )
@@ -329,12 +447,20 @@ def test_bad_setups_are_refused(options, message):
         lambda shares: shares.losses.mean(),
         lambda shares: (shares.losses / shares.losses.detach()).sum(),
         lambda shares: shares.losses.sum() + 1,
+        lambda shares: shares.losses.clamp(max=20).sum(),
     ],
 )
 def test_a_combination_that_is_not_linear_is_refused_where_it_is_inexact(combine):
     make_trainer().fit(Combining(combine), loader(ROWS, 12))
     with pytest.raises(ValueError, match=r"not linear.*GradientAggregation"):
         make_trainer(accumulate_grad_batches=4).fit(Combining(combine), loader(ROWS, 3))
+
+
+def test_a_combination_that_stops_being_linear_is_refused():
+    model = Combining(lambda shares: shares.losses.sum() ** (1 + model.current_epoch))
+    with pytest.raises(ValueError, match="not linear"):
+        make_trainer(accumulate_grad_batches=4, max_epochs=2).fit(model, loader(ROWS, 3))
+    assert model.current_epoch == 1
 
 
 class Annealed(Net):
@@ -365,3 +491,14 @@ def test_scores_keep_the_first_weights_and_a_resume_the_current_ones():
     run(resumed := Annealed(), 3, "second.ckpt")
     assert resumed.scores == whole.scores[2:] and resumed.tasks[1].weight == 0.0625
     assert torch.equal(weights_of(copy.deepcopy(resumed)), weights_of(whole))
+
+
+def test_a_weight_that_an_earlier_fit_has_changed_is_in_a_later_fits_checkpoint():
+    model = Annealed()
+    make_trainer().fit(model, loader(ROWS, 12), loader(ROWS, 47))
+    model.on_train_epoch_start = lambda: None
+    (trainer := make_trainer()).fit(model, loader(ROWS, 12), loader(ROWS, 47))
+    trainer.save_checkpoint("later.ckpt")
+    resumed = Annealed()
+    make_trainer(max_epochs=2).fit(resumed, loader(ROWS, 12), loader(ROWS, 47), None, "later.ckpt")
+    assert resumed.tasks[1].weight == 0.125

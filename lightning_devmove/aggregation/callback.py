@@ -43,6 +43,7 @@ class GradientAggregation(Callback):
         self._seed = 0
         self._loaded: dict[str, Any] | None = None
         self._names: list[str] = []
+        self._is_fitting = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -51,10 +52,15 @@ class GradientAggregation(Callback):
             raise ValueError(f"GradientAggregation {reason}.")
         pipeline, run = Pipeline.find(trainer), TaskRun.find(trainer)
         assert pipeline is not None and run is not None
+        self._loaded, self._is_fitting = None, False  # a test may have loaded a checkpoint
         self._seed = run.ranks.from_rank(Meeting.AGGREGATION, 0, torch.initial_seed)
         AggregatedSteps(pipeline, run, self._method, lambda: self._seed)
         # Not in `on_fit_start`, where the Tuner may come first and save the optimizer's state.
         pipeline.patches.call_after(trainer.strategy, "setup", lambda: self._begin(trainer, run))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._is_fitting = False
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not loops.is_epoch_broken_off(trainer):
@@ -69,23 +75,20 @@ class GradientAggregation(Callback):
             raise ValueError(
                 f"GradientAggregation needs a state of version {STATE_VERSION}. Found {version!r}."
             )
-        self._loaded, self._seed = state_dict, state_dict["seed"]
+        self._loaded = state_dict
+        if self._is_fitting:  # a finder goes back to where it began
+            self._restore_loaded()
 
     def _begin(self, trainer: Trainer, run: TaskRun) -> None:
-        method, loaded, names = self._method, self._loaded, list(run.tasks.names)
+        method, names = self._method, list(run.tasks.names)
         if any(isinstance(one, torch.optim.LBFGS) for one in trainer.optimizers):
             raise ValueError("GradientAggregation cannot serve LBFGS, which needs a true loss.")
         method.require_slots(names)
-        if trainer.global_step == 0 or names != self._names:  # or else this Trainer's fit goes on
+        continues_fit = trainer.global_step > 0 and names == self._names
+        if not continues_fit:
             method.reset(len(names))
-        self._names, self._loaded = names, None
-        if loaded is not None and loaded["state"]:
-            if (loaded["method"], loaded["tasks"]) != (method.name, names):
-                raise ValueError(
-                    f"GradientAggregation: the checkpoint has the state of {loaded['method']} for "
-                    f"the tasks {loaded['tasks']}. Found {method.name} for {names}."
-                )
-            method.load_state_dict(loaded["state"])
+        self._names, self._is_fitting = names, True
+        self._restore_loaded()
         method.module.to(trainer.strategy.root_device)
         for optimizer in trainer.optimizers:
             known = {id(one) for group in optimizer.param_groups for one in group["params"]}
@@ -93,6 +96,20 @@ class GradientAggregation(Callback):
             optimizer.param_groups[0]["params"] += [
                 one for one in method.module.parameters() if id(one) not in known
             ]
+
+    def _restore_loaded(self) -> None:
+        method, loaded, self._loaded = self._method, self._loaded, None
+        if loaded is None:
+            return
+        self._seed = loaded["seed"]
+        if not loaded["state"]:
+            return
+        if (loaded["method"], loaded["tasks"]) != (method.name, self._names):
+            raise ValueError(
+                f"GradientAggregation: the checkpoint has the state of {loaded['method']} for "
+                f"the tasks {loaded['tasks']}. Found {method.name} for {self._names}."
+            )
+        method.load_state_dict(loaded["state"])
 
 
 def _reason_to_refuse(trainer: Trainer, module: LightningModule) -> str | None:

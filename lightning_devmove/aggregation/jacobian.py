@@ -26,16 +26,18 @@ class Jacobian:
         # A row is written by its first batch, which spares a pass over all that memory.
         self._matrix = parameters[0].new_empty(len(slots), sum(self._sizes), dtype=dtype)
         self._is_written = np.zeros((len(slots), len(parameters)), dtype=bool)
-        self._is_used = np.zeros(len(parameters))
+        self._is_used = np.zeros(len(parameters), dtype=bool)
+        self._is_sparse = np.zeros(len(parameters), dtype=bool)
 
     def add(self, shares: Tensor, factor: Tensor, skipped: np.ndarray) -> None:
         """One backward for each row whose slot is not `skipped`."""
-        starts = torch.diag(factor.expand_as(shares))
         for row, slot in enumerate(self._slots):
             if skipped[slot]:
                 continue
+            start = torch.zeros_like(shares)
+            start[slot] = factor
             gradients = torch.autograd.grad(
-                shares, self._parameters, starts[slot], retain_graph=True, allow_unused=True
+                shares, self._parameters, start, retain_graph=True, allow_unused=True
             )
             parts = self._matrix[row].split_with_sizes(self._sizes)
             for number, (part, gradient) in enumerate(zip(parts, gradients)):
@@ -43,27 +45,41 @@ class Jacobian:
                     write = Tensor.add_ if self._is_written[row, number] else Tensor.copy_
                     write(part.view(gradient.shape), gradient.to_dense().to(part.device))
                     self._is_written[row, number] = True
+                    self._is_sparse[number] = gradient.is_sparse
 
     def sum_over(self, ranks: Ranks) -> Tensor:
         for row, is_written in zip(self._matrix, self._is_written):
             if not is_written.all():
                 for part in compress(row.split_with_sizes(self._sizes), ~is_written):
                     part.zero_()
-        self._is_used = ranks.sum(Meeting.AGGREGATION, self._is_written.any(0))
+        flags = np.concatenate([self._is_written.any(0), self._is_sparse])
+        self._is_used, self._is_sparse = np.split(ranks.sum(Meeting.AGGREGATION, flags) > 0, 2)
         if ranks.count > 1:
             dist.all_reduce(self._matrix)
         return self._matrix
 
     def add_to_gradients(self, vector: Tensor) -> None:
         """A parameter that no task has reached keeps none, so the optimizer leaves it alone."""
-        parts = zip(self._parameters, vector.split(self._sizes), self._is_used)
-        for parameter, part, is_used in parts:
-            if is_used:
-                # Fused optimizers want a gradient with its parameter's strides.
-                gradient = part.view(parameter.shape).to(parameter)
-                if not parameter.is_contiguous():
-                    gradient = torch.empty_like(parameter).copy_(gradient)
-                parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
+        parts = zip(self._parameters, vector.split(self._sizes), self._is_sparse)
+        for parameter, part, is_sparse in compress(parts, self._is_used):
+            gradient, added = part.view(parameter.shape).to(parameter), parameter.grad
+            if is_sparse and (added is None or added.is_sparse):
+                gradient = gradient.to_sparse(1)
+            elif not parameter.is_contiguous():  # fused optimizers want the parameter's strides
+                gradient = torch.empty_like(parameter).copy_(gradient)
+            parameter.grad = gradient if added is None else gradient + added
+
+
+def has_reentrant_checkpoint(tensor: Tensor) -> bool:
+    """Such a node hides its parameters from `autograd.grad`, which may say nothing of it."""
+    seen, waiting = set(), [tensor.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if "Checkpoint" in type(node).__name__:
+                return True
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return False
 
 
 def norms_and_mean_cosine(matrix: Tensor) -> tuple[list[float], float | None]:

@@ -59,7 +59,7 @@ class Method:
 
     def scalarize(self, losses: Tensor, slots: list[int], seed: int) -> Tensor:
         with self._for_slots(slots, losses, seed):
-            if "averages" in self._state:
+            if _is_a(self.module, "DWA"):
                 _private.show_dwa(self.module, self._averages_of(slots).to(losses))
             return self.module(losses)
 
@@ -77,14 +77,15 @@ class Method:
     def note_losses(self, losses: Tensor, slots: list[int]) -> None:
         """DWA goes by each task's mean over the epoch's steps in which it had labels."""
         if (totals := self._state.get("totals")) is not None:
-            totals = self._state["totals"] = totals.to(losses.device)
+            totals = self._state["totals"] = totals.to(losses)
             added = torch.stack([losses.detach(), torch.ones_like(losses)])
             totals[:, slots] += added.where(losses.isfinite(), 0)
 
     def end_epoch(self) -> None:
         if (totals := self._state.get("totals")) is None or not totals[1].any():
             return
-        earlier, latest = self._state["averages"][-1:], (totals[0] / totals[1]).cpu()[None]
+        loss_sums, step_counts = totals.cpu().double()
+        earlier, latest = self._state["averages"][-1:], (loss_sums / step_counts)[None]
         if len(earlier):  # a task that has been idle throughout has neither gained nor lost
             latest = latest.where(~latest.isnan(), earlier)
         self._state["averages"] = torch.cat([earlier, latest])
@@ -121,8 +122,8 @@ class Method:
                 yield
         except ValueError as error:
             raise ValueError(
-                f"GradientAggregation: {self.name} cannot take a step in which {len(slots)} tasks "
-                f"have labels. {error}"
+                f"GradientAggregation: {self.name} failed, in a step with labels for {len(slots)} "
+                f"tasks. {error}"
             ) from error
         finally:
             patches.undo()

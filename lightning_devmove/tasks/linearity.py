@@ -11,15 +11,16 @@ from .tensors import floats_like
 
 
 class LinearityCheck:
-    """Tries `combine` on made-up shares, a few times in a run. Each try waits for the device."""
+    """Tries `combine` on made-up shares, a few times an epoch. Each try waits for the device."""
 
-    def __init__(self) -> None:
+    def __init__(self, epoch: int) -> None:
+        self.epoch = epoch
         self._most_tasks = 0
         self._has_left_tasks_out = False
 
     def is_due(self, in_step: np.ndarray, in_batch: np.ndarray) -> bool:
         """Both are masks of slots."""
-        return in_step.sum() > self._most_tasks or self._leaves_tasks_out_first(in_step, in_batch)
+        return in_step.sum() > self._most_tasks or self._is_first_partial_batch(in_step, in_batch)
 
     @torch.no_grad()
     def require(
@@ -38,11 +39,14 @@ class LinearityCheck:
 
         # Two batches, in each of which other tasks have the larger share.
         is_odd = np.cumsum(in_step) % 2
-        first, fractions = 0.1 + 1.9 * is_odd, 0.3 + 0.4 * is_odd
-        second = 3.1 - 2.9 * is_odd
-        parts = loss(in_step, first, fractions) + loss(in_step, second, 1 - fractions)
-        pairs = [(parts, loss(in_step, first + second, np.ones(len(names))))]
-        if self._leaves_tasks_out_first(in_step, in_batch):
+        first, second = np.where(is_odd, 2.0, 0.1), np.where(is_odd, 0.2, 3.1)
+        fractions = np.where(is_odd, 0.7, 0.3)
+        pairs = []
+        for size in (0.001, 1, 1000):  # a clamp is linear within its bounds
+            parts = loss(in_step, size * first, fractions)
+            parts += loss(in_step, size * second, 1 - fractions)
+            pairs.append((parts, loss(in_step, size * (first + second), np.ones(len(names)))))
+        if self._is_first_partial_batch(in_step, in_batch):
             self._has_left_tasks_out = True
             padded = loss(in_step, first * in_batch, fractions * in_batch)
             pairs.append((loss(in_batch, first, fractions), padded))
@@ -56,5 +60,5 @@ class LinearityCheck:
                 "Mean(). Multiply a term that has no loss in it by shares.fractions."
             )
 
-    def _leaves_tasks_out_first(self, in_step: np.ndarray, in_batch: np.ndarray) -> bool:
+    def _is_first_partial_batch(self, in_step: np.ndarray, in_batch: np.ndarray) -> bool:
         return not self._has_left_tasks_out and bool(0 < in_batch.sum() < in_step.sum())

@@ -107,6 +107,7 @@ class Task(RemembersArguments):
         self.columns = None if columns is None else self._checked.names("columns", columns)
         self.names = (name,) if self.columns is None else tuple(f"{name}/{c}" for c in self.columns)
         self.weight = weight
+        self._given_weight = self.weight
         self.ignore_index = ignore_index
         self.mask = self._checked.path("mask", mask)
         self.loss = loss

@@ -21,21 +21,22 @@ class TaskWeights:
         changed = {
             task.name: {"first": first, "current": task.weight}
             for task, first in pairs
-            if task.weight != first
+            if not task.weight == first == task._given_weight
         }
         if changed:
             checkpoint[_KEY] = {"version": STATE_VERSION, "tasks": changed}
 
     def load(self, checkpoint: dict[str, Any]) -> None:
-        if (state := checkpoint.get(_KEY)) is None:
-            return
+        state = checkpoint.get(_KEY, {"version": STATE_VERSION, "tasks": {}})
         if state["version"] != STATE_VERSION:
             raise ValueError(
                 f"The tasks' weights must be of version {STATE_VERSION}. Found {state['version']}."
             )
+        first_weights = self._tasks.first_weights
         for number, task in enumerate(self._tasks.tasks):
-            if (stored := state["tasks"].get(task.name)) is not None:
-                task.weight, self._tasks.first_weights[number] = stored["current"], stored["first"]
+            unchanged = dict.fromkeys(("first", "current"), first_weights[number])
+            stored = state["tasks"].get(task.name, unchanged)
+            task.weight, first_weights[number] = stored["current"], stored["first"]
 
 
 def save_weights(module: Any, checkpoint: dict[str, Any]) -> None:

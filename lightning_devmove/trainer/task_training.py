@@ -56,7 +56,7 @@ class TaskTraining:
         self._windows: WeakKeyDictionary[PreparedBatch, Window] = WeakKeyDictionary()
         self._window: Window | SingleBatchWindow
         self.total: Total | None = None
-        self._linearity = LinearityCheck()
+        self._linearity = LinearityCheck(epoch=0)
         self.has_returned_none = self._is_in_divisors = False
         # For SyncBatchNorm, if the running step has gathered: what other ranks go back through.
         self._gathered_outputs: list[Tensor] | None = None
@@ -117,6 +117,8 @@ class TaskTraining:
 
     def _require_linear(self, combine: Combine, losses: TaskLosses, in_step: np.ndarray) -> None:
         in_batch = in_step if self._is_sharded else in_step & (losses.counts.divisors != 0)
+        if self._linearity.epoch != self._trainer.current_epoch:  # it may change after a warm-up
+            self._linearity = LinearityCheck(self._trainer.current_epoch)
         if not self._linearity.is_due(in_step, in_batch):
             return
         module, muted = self._trainer.lightning_module, Patches()

@@ -1,6 +1,7 @@
 """Under master weights, what a model keeps beside its weights matches float32."""
 
 import copy
+from functools import partial
 
 import lightning as L
 import pytest
@@ -123,15 +124,8 @@ class Tables(nn.Module):
 def test_a_model_that_mixes_tables_with_activations_trains_and_predicts(rows, is_compiled):
     batches, found = [torch.randn(rows, 4, 8)] * 3, Tables()
     expected = copy.deepcopy(found)
-    wrap = (
-        (
-            lambda model: torch.compile(
-                model, backend="aot_eager", fullgraph=torch.__version__ >= "2.13"
-            )
-        )
-        if is_compiled
-        else lambda m: m
-    )
+    compiled = partial(torch.compile, backend="aot_eager", fullgraph=torch.__version__ >= "2.13")
+    wrap = compiled if is_compiled else lambda model: model
     trainer = fit(found, batches, rate=0.05, wrap=wrap)
     fit(expected, batches, None, rate=0.05)
     torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=5e-3)

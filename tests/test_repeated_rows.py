@@ -52,6 +52,7 @@ class Bucketing:
 
     def __init__(self, sampler, batch_size, drop_last=False):
         self.source, self.batch_size = sampler, batch_size
+        self.sampler = None  # Lightning 2.5.0 reads this name
 
     def __iter__(self):
         rows = list(self.source)
@@ -88,16 +89,8 @@ def batch_samplers_of_the_users():
                 for n in range(max(map(len, by_rank)))
             ]
             assert_same_weights(weights_of(model), train_plainly(steps * 2)[0])
-            assert (
-                len(
-                    list(
-                        data.batch_sampler.source
-                        if kind is Bucketing
-                        else data.batch_sampler.sampler
-                    )
-                )
-                == 17
-            )
+            sampler = data.batch_sampler.source if kind is Bucketing else data.batch_sampler.sampler
+            assert len(list(sampler)) == 17
 
 
 def a_resume_masks_no_real_batch():

@@ -149,3 +149,7 @@ def _wide(tensor: Tensor) -> Tensor:
 
 def _plain(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor) if isinstance(tensor, WideBuffer) else tensor
+
+
+if torch.__version__ < "2.7":  # its compiler fails on `as_subclass`, so the graph breaks there
+    _wide, _plain = torch.compiler.disable(_wide), torch.compiler.disable(_plain)

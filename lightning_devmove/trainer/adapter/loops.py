@@ -173,12 +173,11 @@ def injects_samplers(trainer: Trainer) -> bool:
 def unloaded_state(trainer: Trainer, loader: Any) -> dict[str, Any] | None:
     """A training loader's state in the checkpoint being resumed, if Lightning has not loaded it.
 
-    It does not once `estimated_stepping_batches` has set up the loaders.
+    It does not once `estimated_stepping_batches` has set up the loaders, and Lightning 2.5.0
+    does not after a whole epoch.
     """
     loop = trainer.fit_loop
-    if loop._combined_loader is None or not (
-        loop.restarting or getattr(loop, "is_resuming", False)
-    ):
+    if loop._combined_loader is None or not (loop.restarting or loop._loaded_from_state_dict):
         return None
     stateful = [
         one

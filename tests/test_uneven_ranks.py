@@ -157,6 +157,7 @@ def skippable(rows, skip=""):
     return default_collate(rows) | {"skip": skip}
 
 
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 @pytest.mark.parametrize("options", [dict, half_precision_with_a_scaler])
 @pytest.mark.parametrize("skip", ["hook", "before"])
 def test_a_none_at_either_end_of_a_window_loses_no_step(options, skip):

@@ -213,12 +213,18 @@ class AggregatedSteps:
         for parameter, gradient in zip(parameters, gradients):
             parameter.grad = (gradient * scale).to(parameter)
             if len(step.slots) < len(parameter):
-                is_idle = torch.ones_like(parameter, dtype=torch.bool)
-                is_idle[step.slots] = False
-                states = (one.state.get(parameter, {}) for one in self._trainer.optimizers)
-                for held in (parameter.detach(), *(v for state in states for v in state.values())):
-                    if isinstance(held, Tensor) and held.shape == parameter.shape:
-                        self._idle_entries.append((held, is_idle, held.clone()))
+                self._hold_idle_entries(parameter, step.slots)
+
+    def _hold_idle_entries(self, parameter: Tensor, slots: list[int]) -> None:
+        """Note them, in the parameter and its optimizer's state, for `_run_batch` to put back."""
+        is_idle = torch.ones_like(parameter, dtype=torch.bool)
+        is_idle[slots] = False
+        tensors = [parameter.detach()]
+        for optimizer in self._trainer.optimizers:
+            tensors += optimizer.state.get(parameter, {}).values()
+        for tensor in tensors:
+            if isinstance(tensor, Tensor) and tensor.shape == parameter.shape:
+                self._idle_entries.append((tensor, is_idle, tensor.clone()))
 
     def _loss_scale(self, device: torch.device) -> Tensor:
         one, scaler = torch.ones((), dtype=torch.float32, device=device), self._trainer.scaler

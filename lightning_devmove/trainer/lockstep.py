@@ -124,13 +124,16 @@ class Lockstep:
         passes.watch_loaders(loop, patches, self._take_up_for_evaluation)
         if is_sharded:
             logs.leave_out_of_means(loop, patches, lambda: self.has_dummy)
+
+        def between_batches() -> None:
+            if not is_sharded:  # sharded ranks check for a signal in their even pass
+                roll_call.leave_evaluation_if_signalled()
+
         own_decisions.surround_evaluation(
             trainer,
             patches,
             start=self._begin_evaluation,
-            between_batches=(lambda: None)
-            if is_sharded
-            else roll_call.leave_evaluation_if_signalled,
+            between_batches=between_batches,
             end=roll_call.end_evaluation,
         )
 

@@ -1,5 +1,10 @@
-"""A page's Python blocks run in order, in one namespace."""
+"""A page's Python blocks run in order, in one namespace.
 
+A `text` block straight after a Python block is what that one prints last, after any progress bars.
+In it, `...` stands for any text.
+"""
+
+import doctest
 import re
 import sys
 import types
@@ -8,25 +13,31 @@ import pytest
 
 from .helpers import ROOT
 
-PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
-BLOCKS = {
-    page: re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
-    for page in PAGES
-}
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
+EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.M | re.S)
+EXAMPLES = {page: EXAMPLE.findall(page.read_text("utf-8")) for page in PAGES}
+LOOSELY = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCKS[page]], ids=lambda page: page.name
-)
-def test_the_code_runs(page, monkeypatch):
+@pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLES[page]], ids=name_of)
+def test_the_code_runs_and_prints_what_the_page_shows(page, monkeypatch, capsys):
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
-    for number, block in enumerate(BLOCKS[page], start=1):
-        exec(compile(block, f"{page.name}, block {number}", "exec"), vars(module))
+    for number, (code, shown) in enumerate(EXAMPLES[page], start=1):
+        where = f"{name_of(page)}, block {number}"
+        exec(compile(code, where, "exec"), vars(module))
+        printed = capsys.readouterr().out
+        if shown:
+            matches = doctest.OutputChecker().check_output("..." + shown, printed, LOOSELY)
+            assert matches, f"{where} printed:\n{printed}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"(?<![\w.])\[[^]]+\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from .helpers import DATA
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -15,6 +17,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 torch.set_num_threads(1)
+
+
+def pytest_configure():
+    if DATA is not None and not DATA.is_dir():
+        raise pytest.UsageError(
+            f"DEVMOVE_DATA must name the folder of the real data sets, but {DATA} is not a folder. "
+            "Unset it to skip the tests that need them."
+        )
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """What many tests share."""
 
+import os
 from pathlib import Path
 
 import lightning as L
@@ -8,9 +9,12 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
-DATA = ROOT.parent / "shared" / "data"
+# A relative path starts at the checkout, since each test has a working directory of its own.
+DATA = ROOT / os.environ["DEVMOVE_DATA"] if os.environ.get("DEVMOVE_DATA") else None
 
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real data sets are not at hand")
+needs_data = pytest.mark.skipif(
+    DATA is None, reason="set DEVMOVE_DATA to the folder of the real data sets"
+)
 
 QUIET = {
     "accelerator": "cpu",

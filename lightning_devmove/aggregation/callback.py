@@ -23,19 +23,35 @@ STATE_VERSION = 1
 
 
 class GradientAggregation(Callback):
-    """Train a `MultiTaskMixin` module by a multi-task method, as on one big batch.
+    """A callback that trains a `MultiTaskMixin` module by a TorchJD method, as on one big batch.
 
     The method sees each task's weighted loss, or its gradient, over the whole optimizer step and
-    all ranks. Each column is a task, and one without labels in the step is left out.
+    all ranks. Each column is a task, and one without labels in the step is left out. This needs the
+    `aggregation` extra.
 
     Args:
         method: A TorchJD aggregator or scalarizer. Any vector of its own has an entry for each
             task or column, in their order.
 
     Example:
-        >>> import lightning as L
+        >>> import lightning as L, torch
         >>> from torchjd.aggregation import PCGrad
-        >>> trainer = L.Trainer(callbacks=[GradientAggregation(PCGrad())], barebones=True)
+        >>> from lightning_devmove import GradientAggregation, MultiTaskMixin, RegressionTask
+        >>> class Shared(MultiTaskMixin, L.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.guess = torch.nn.Parameter(torch.zeros(()))
+        ...     def configure_tasks(self):
+        ...         return [RegressionTask("y", columns=["up", "down"])]
+        ...     def forward(self, batch):
+        ...         return self.guess.expand_as(batch["y"])
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), lr=0.5)
+        >>> loader = torch.utils.data.DataLoader([{"y": torch.tensor([4.0, -1.0])}])
+        >>> model, options = Shared(), {"accelerator": "cpu", "max_epochs": 1, "barebones": True}
+        >>> L.Trainer(callbacks=[GradientAggregation(PCGrad())], **options).fit(model, loader)
+        >>> model.guess.item()  # the tasks wholly conflict; without the callback, 3.0
+        0.0
     """
 
     def __init__(self, method: nn.Module) -> None:

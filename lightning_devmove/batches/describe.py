@@ -41,7 +41,33 @@ def describe_batch(
     keep_dtype: Paths | None = None,
     on_overflow: OnOverflow = "error",
 ) -> str:
-    """A tree of `batch`, with what `move_to_device` would do given the same arguments."""
+    """Show a batch as a tree, with what `move_to_device` would do given the same arguments.
+
+    Nothing is moved. The tree marks the labels that keep their dtype, overflows, whole numbers that
+    the cast would merge, NaN, and tensors inside objects that are not entered.
+
+    Args:
+        batch: Any nesting of containers.
+        device: Where the batch would go. Without it, no move is shown.
+        dtype: What float32 tensors would be cast to.
+        keep_on_host: Paths that would not be moved.
+        keep_dtype: Paths that would never be narrowed. By default, the usual places of labels.
+        on_overflow: "error" or "clamp", for a finite value that float16 cannot hold.
+
+    Returns:
+        The tree as text, which a notebook or the prompt shows without quotes.
+
+    Example:
+        >>> import torch
+        >>> from lightning_devmove import describe_batch
+        >>> describe_batch({"x": torch.ones(4, 8), "y": torch.ones(4)}, dtype=torch.bfloat16)
+        path   what       dtype    device  size   transfer
+        -----  ---------  -------  ------  -----  ----------------
+        batch  dict of 2
+          x    [4, 8]     float32  cpu     128 B  cast to bfloat16
+          y    [4]        float32  cpu     16 B   dtype kept
+        2 tensors, 144 B
+    """
     policy = make_policy(dtype, keep_on_host, keep_dtype, on_overflow).for_batch(batch)
     target = None if device is None else resolve_device(device)
     found = tensors_in(batch, policy.root)  # also refuses a batch that contains itself

@@ -41,10 +41,21 @@ class _TooDeep(Exception):
 
 
 def apply_to_sample(fn: Callable[[Tensor], Any], batch: Batch) -> Batch:
-    """Call `fn` once on each distinct tensor of `batch` and return the same structure.
+    """Call a function once on each distinct tensor of a nested batch.
 
-    Containers that hold tensors are new objects of the same type, with the same attributes.
-    Everything else is shared with `batch`, which is not changed.
+    Args:
+        fn: Takes a tensor, and returns what stands in its place.
+        batch: Any nesting of containers. It is not changed.
+
+    Returns:
+        The same structure. Containers that hold tensors are new objects of the same type, with the
+        same attributes. Everything else is shared with `batch`.
+
+    Example:
+        >>> import torch
+        >>> from lightning_devmove import apply_to_sample
+        >>> apply_to_sample(torch.neg, {"x": [torch.tensor([1, 2])], "text": "kept"})
+        {'x': [tensor([-1, -2])], 'text': 'kept'}
     """
     return walk(batch, fn)
 

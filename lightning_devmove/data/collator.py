@@ -44,6 +44,15 @@ class TaskCollator:
         pad_dims: By path, the dimensions of a row's input that are padded; by default the first.
         align: By task name, the path of the input that has one position for each of the task's
             labels, or None if there is none. By default it is the input whose lengths match.
+
+    Example:
+        >>> from lightning_devmove import MulticlassTask, TaskCollator
+        >>> collate = TaskCollator([MulticlassTask("tags")])
+        >>> batch = collate([{"tokens": [7, 3], "tags": [0, 2]}, {"tokens": [5, 7, 3]}])
+        >>> batch["tokens"].tolist(), batch["tokens_mask"].tolist()
+        ([[7, 3, 0], [5, 7, 3]], [[True, True, False], [True, True, True]])
+        >>> batch["tags"].tolist()
+        [[0, 2, -100], [-100, -100, -100]]
     """
 
     def __init__(

@@ -19,11 +19,12 @@ STATE_VERSION = 2
 
 
 class TaskMixer:
-    """Takes each batch, unchanged, from one of several loaders.
+    """One stream of batches from several loaders, each batch taken unchanged from one of them.
 
-    The order of the loaders, the order of their rows and what their data sets draw at random all
-    follow from `seed` and the epoch. Under `torch.distributed`, each rank gets its own share of
-    every loader's rows, and all ranks take the loaders in the same order.
+    It has a length, and serves as a Trainer's loader or in a plain loop. The order of the loaders,
+    the order of their rows and what their data sets draw at random all follow from `seed` and the
+    epoch. Under `torch.distributed`, each rank gets its own share of every loader's rows, and all
+    ranks take the loaders in the same order.
 
     Args:
         loaders: DataLoaders, or other iterables of batches, by name.
@@ -33,13 +34,22 @@ class TaskMixer:
             One that is given must be the same on all ranks.
         weights: By name, each loader's share of the batches. Loaders are refilled as needed.
         temperature: Shares in proportion to `length ** (1 / temperature)`, in place of weights.
-        batches_per_epoch: With weights or a temperature. By default, the sum of the lengths.
+        batches_per_epoch: The epoch's length under weights or a temperature. By default, the sum of
+            the loaders' lengths.
         refill: Go through shorter loaders again, until each has given as much as the longest.
-        max_batches: The most that a loader gives in an epoch: one number for each, or by name.
+        max_batches: The most that a loader gives in an epoch: one number for each, or by name. A
+            loader without a length needs it.
         already_sharded: The names of loaders that hold only this rank's rows. A loader with a
             DistributedSampler need not be named.
         num_replicas: The number of shares, if it is not the size of the default process group.
         rank: This process's share, with `num_replicas`.
+
+    Example:
+        >>> from torch.utils.data import DataLoader
+        >>> from lightning_devmove import TaskMixer
+        >>> loaders = {"assays": DataLoader([1, 2, 3]), "measurements": DataLoader([10])}
+        >>> list(TaskMixer(loaders, "round_robin"))
+        [tensor([1]), tensor([10]), tensor([2]), tensor([3])]
     """
 
     batch_sampler = None  # Lightning reads it of any evaluation loader that has a `sampler`
@@ -94,7 +104,11 @@ class TaskMixer:
         return _EpochSetter(self.set_epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next iteration. Without it, each iteration is the next epoch."""
+        """Choose the epoch of the next iteration. Without it, each iteration is the next epoch.
+
+        Args:
+            epoch: Its number, from 0 up.
+        """
         require_count("epoch", epoch, least=0)
         self._cursor.ask(int(epoch))
         self._running = None
@@ -109,17 +123,27 @@ class TaskMixer:
 
     @property
     def loader_names(self) -> list[str]:
+        """The names of the loaders, in the order given."""
         return list(self.loaders)
 
     def loader_name(self, batch_index: int) -> str:
-        """The loader of that batch of the current epoch."""
+        """Name the loader that a batch comes from.
+
+        Args:
+            batch_index: The batch's place in the current epoch.
+        """
         return self.loader_names[self._epoch().turns[batch_index]]
 
     def is_repeat(self, batch_index: int) -> bool:
-        """Whether that batch only keeps this rank in step with the others, and must not count."""
+        """Tell whether a batch only keeps this rank in step with the others, and must not count.
+
+        Args:
+            batch_index: The batch's place in the current epoch.
+        """
         return batch_index in self._epoch().repeats
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the mixer's position. A Trainer saves it in its checkpoints unasked."""
         cursor, plan = self._cursor, self._current_plan()
         if cursor.is_loaded:
             return self._saved
@@ -137,6 +161,12 @@ class TaskMixer:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next iteration go on from a saved position.
+
+        Args:
+            state: What `state_dict` returned. If that was in mid-epoch, this mixer must be set up
+                as that one was.
+        """
         version = state.get("version") if isinstance(state, Mapping) else None
         if version not in (1, STATE_VERSION) or "setup" not in state:
             found = sorted(state) if version is None and isinstance(state, Mapping) else version

@@ -24,12 +24,14 @@ class PackedCollate:
     `collate_fn`. A Trainer with `BatchTransfer` or a mixin does this unasked.
 
     Args:
-        collate_fn: Makes the batch. Defaults to torch's `default_collate`. It must be the
-            loader's whole collate function, since in a worker the result is not yet a batch.
+        collate_fn: Makes the batch from a list of rows. Defaults to torch's `default_collate`. The
+            `PackedCollate` must be the loader's whole collate function, since in a worker its
+            result is not yet a batch.
 
     Example:
-        >>> loader = DataLoader(range(4), batch_size=2, num_workers=1, collate_fn=PackedCollate())
-        >>> list(loader)
+        >>> from torch.utils.data import DataLoader
+        >>> from lightning_devmove import PackedCollate
+        >>> list(DataLoader(range(4), batch_size=2, num_workers=1, collate_fn=PackedCollate()))
         [tensor([0, 1]), tensor([2, 3])]
     """
 

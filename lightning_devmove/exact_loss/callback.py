@@ -25,7 +25,7 @@ _MEMBER = "exact_loss"
 
 
 class ExactLoss(Callback):
-    """Give a module whose step returns one loss the gradient of one big batch.
+    """A callback that gives a module whose step returns one loss the gradient of one big batch.
 
     Lightning averages the means of an optimizer step's batches, so a label in a batch with few
     weighs more than one in a batch with many. With this callback all weigh the same, over
@@ -43,6 +43,7 @@ class ExactLoss(Callback):
 
     Example:
         >>> import lightning as L, torch
+        >>> from lightning_devmove import ExactLoss
         >>> class Mean(L.LightningModule):
         ...     def __init__(self):
         ...         super().__init__()

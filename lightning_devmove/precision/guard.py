@@ -15,14 +15,28 @@ from .scale_watch import DEFAULT_MIN_SCALE, ScaleWatch, positive_number
 
 
 class LossScaleGuard(Callback):
-    """Log `train/loss_scale` and `train/skipped_steps`, and raise when the scale collapses.
+    """A callback that logs the loss scale, and stops a run whose scale has collapsed.
 
-    For `precision="16-mixed"` and for `MasterWeightsPrecision`. On CUDA it reads the scale one
-    step late, so that it never stalls the device.
+    It serves `precision="16-mixed"` and `MasterWeightsPrecision`, and logs `train/loss_scale` and
+    `train/skipped_steps`. On CUDA it reads the scale one step late, so that it never stalls the
+    device.
 
     Args:
         min_scale: Under this scale it raises FloatingPointError. By default, the minimum of
             `MasterWeightsPrecision`, or else 1e-4.
+
+    Example:
+        >>> import lightning as L
+        >>> from lightning.pytorch.demos import BoringModel
+        >>> from lightning_devmove import LossScaleGuard, MasterWeightsPrecision
+        >>> class Overflowing(BoringModel):
+        ...     def training_step(self, batch, batch_idx):
+        ...         return self(batch).float().sum() * 1e6
+        >>> guard, plugin = LossScaleGuard(), MasterWeightsPrecision("float16", init_scale=128)
+        >>> options = {"accelerator": "cpu", "max_steps": 3, "barebones": True}
+        >>> L.Trainer(callbacks=[guard], plugins=[plugin], **options).fit(Overflowing())
+        >>> guard.scale, guard.skipped_steps
+        (16.0, 3)
     """
 
     def __init__(self, min_scale: float | None = None) -> None:
@@ -37,6 +51,7 @@ class LossScaleGuard(Callback):
 
     @property
     def skipped_steps(self) -> int:
+        """How many optimizer steps have overflowed, and so were skipped."""
         return self._watch.skipped_steps
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:

@@ -37,21 +37,36 @@ class _EitherPrecision(Precision):
 
 
 class MasterWeightsPrecision(_EitherPrecision):
-    """Run every step in half precision, and update float32 master weights.
+    """A precision plugin that runs every step in half precision, with float32 master weights.
 
     The model's own parameters are the master weights. Within a step, half copies take their
     place, and buffers keep their digits. float16 has a dynamic loss scale: a step that overflows
-    is skipped, and a scale that collapses raises FloatingPointError. bfloat16 is not scaled.
+    is skipped, and a scale that collapses raises FloatingPointError. bfloat16 is not scaled. Leave
+    the model in float32, and give the Trainer no `precision`.
 
     Args:
-        dtype: float16 or bfloat16.
+        dtype: `torch.float16`, `torch.bfloat16`, or the name of either.
         init_scale: The first loss scale.
-        growth_interval: After this many steps without an overflow, the scale doubles.
+        growth_interval: After this many steps in a row without an overflow, the scale doubles.
         min_scale: The run stops when the scale falls under this.
         keep_float32: Dotted names of modules, parameters and buffers that are never narrowed.
 
     Attributes:
         scaler: torch's GradScaler, or None for bfloat16.
+
+    Example:
+        >>> import lightning as L
+        >>> from lightning.pytorch.demos import BoringModel
+        >>> from lightning_devmove import MasterWeightsPrecision
+        >>> class Net(BoringModel):
+        ...     def training_step(self, batch, batch_idx):
+        ...         print(batch.dtype, self.layer.weight.dtype)
+        ...         return self(batch).float().square().mean()
+        >>> model, options = Net(), {"accelerator": "cpu", "max_steps": 1, "barebones": True}
+        >>> L.Trainer(plugins=[MasterWeightsPrecision("bfloat16")], **options).fit(model)
+        torch.bfloat16 torch.bfloat16
+        >>> model.layer.weight.dtype
+        torch.float32
     """
 
     def __init__(
@@ -155,7 +170,7 @@ class MasterWeightsPrecision(_EitherPrecision):
 
     @contextmanager
     def forward_context(self) -> Iterator[None]:
-        """The half model outside a step, as in ModelSummary. Its arguments are cast for it."""
+        """Run the half model outside a step, as in a hook. Its arguments are cast for it."""
         if self._module is None:
             yield
             return

@@ -26,13 +26,35 @@ _NOTHING = Results({"outputs": {}, "loaders": [], "order": "dataset"}, lambda na
 
 
 class PredictionCollector(Callback):
-    """Collects the labelled rows in validate and test, and all rows in predict, each once.
+    """A callback that collects the labelled rows in validate and test, and all rows in predict.
+
+    Each row appears once, in the data set's order, on one process or many. The module must have
+    `MultiTaskMixin`.
 
     Args:
-        output_dir: Where to stream the results as Parquet, in place of keeping them in memory.
+        output_dir: A folder to stream the results to as Parquet, in place of keeping them in
+            memory. Each loop gets a numbered folder within it. This needs pyarrow.
         keep: The keys of other outputs of `forward` to collect, such as embeddings.
-        order: "dataset", or "uid" for a collate function that reorders or drops rows.
+        order: "dataset", or "uid" to sort by the module's `uid`, as for a collate function that
+            reorders or drops rows.
         probs: False to keep predictions without their probabilities, as for a large vocabulary.
+
+    Example:
+        >>> import lightning as L, torch
+        >>> from lightning_devmove import BinaryTask, MultiTaskMixin, PredictionCollector
+        >>> class Net(MultiTaskMixin, L.LightningModule):
+        ...     uid = "name"
+        ...     def configure_tasks(self):
+        ...         return [BinaryTask("tox")]
+        ...     def forward(self, batch):
+        ...         return batch["x"]
+        >>> rows = [{"name": "aspirin", "x": -2.0}, {"name": "estradiol", "x": 1.0}]
+        >>> collector = PredictionCollector()
+        >>> trainer = L.Trainer(accelerator="cpu", barebones=True, callbacks=[collector])
+        >>> _ = trainer.predict(Net(), torch.utils.data.DataLoader(rows))
+        >>> tox = collector.results["tox"]
+        >>> tox.uids, tox.preds
+        (['aspirin', 'estradiol'], tensor([0, 1]))
     """
 
     def __init__(
@@ -66,11 +88,19 @@ class PredictionCollector(Callback):
 
     @staticmethod
     def load(path: str | os.PathLike[str], stage: str | None = None) -> Results:
-        """Read a run's folder, or an output folder's latest run of "val", "test" or "predict"."""
+        """Open results that a collector has written.
+
+        Args:
+            path: A run's folder, or an `output_dir`, of which the latest run is read.
+            stage: "val", "test" or "predict", to read the latest run of that stage.
+
+        Returns:
+            The run's results. Each name is read from disk when it is first asked for.
+        """
         return runs.load(Path(path).expanduser(), stage)
 
     def to_pandas(self) -> pd.DataFrame:
-        """One line for each row of each task."""
+        """Return `results` as a long table, as `Results.to_pandas` does."""
         return self.results.to_pandas()
 
     def to_wide_pandas(
@@ -78,7 +108,12 @@ class PredictionCollector(Callback):
         field: Literal["probs", "preds", "golds"] | None = None,
         names: str | Sequence[str] | None = None,
     ) -> pd.DataFrame:
-        """One line for each uid and one column for each task: see `Results.to_wide_pandas`."""
+        """Return `results` as a wide table, as `Results.to_wide_pandas` does.
+
+        Args:
+            field: What a task's cells hold. By default its `preds`, but a binary task's `probs`.
+            names: The tasks, columns and kept outputs to show. By default, all.
+        """
         return self.results.to_wide_pandas(field, names)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

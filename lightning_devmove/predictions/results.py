@@ -28,14 +28,18 @@ _HEADINGS = {
 
 @dataclass(eq=False)
 class Predictions:
-    """One task's rows. A field is a tensor by row, or a list of tensors if rows differ in length.
+    """The collected rows of one task, column or kept output, as `results[name]` gives them.
+
+    Its length is the number of rows. A field of numbers is one tensor on the host with the rows
+    first, or a list of tensors if rows differ in shape. Ids and strings come as lists. A field that
+    does not apply is None.
 
     Attributes:
-        uids: Each row's id.
+        uids: Each row's id. By default it is the row's index in the data set.
         loaders: The name of each row's loader.
         probs: Probabilities, or values for regression. None for a RowTask, or with `probs=False`.
-        preds: Predicted labels.
-        golds: True labels; None in predict.
+        preds: Predicted labels, or a RowTask's decoded rows.
+        golds: True labels. None in predict.
         positions: For several labels a row, the places within the row that are labelled, and so
             are kept. None otherwise, and in predict, which keeps every place.
         values: For a kept output that is no task's, its values.
@@ -53,7 +57,7 @@ class Predictions:
         return len(self.uids)
 
     def to_pandas(self) -> pd.DataFrame:
-        """One line for each row. Cells with several numbers hold arrays."""
+        """Return a table with one line for each row. Cells with several numbers hold arrays."""
         import pandas as pd
 
         columns = {"loader": self.loaders, "uid": exact_array(self.uids)}
@@ -64,14 +68,14 @@ class Predictions:
 
 
 class Results(Mapping[str, Predictions]):
-    """`Predictions` by task, by column (`"tox/NR-AR"`) and by kept output, read on demand.
+    """A mapping from names to `Predictions`, as a `PredictionCollector` gives it.
 
-    Args:
-        manifest: What was collected, as docs/predictions.md describes it.
-        read: Gives the tables of one of its outputs.
+    The names are those of the tasks that had rows, of their columns (`"tox/NR-AR"`) and of the kept
+    outputs. Each is read on demand. The tables need pandas.
     """
 
     def __init__(self, manifest: Mapping[str, Any], read: Callable[[str], list[Table]]) -> None:
+        """`manifest` is as in docs/predictions.md, and `read` gives one output's tables."""
         self._outputs, self._order, self._read = manifest["outputs"], manifest["order"], read
         self._loader_names = np.array(manifest["loaders"], dtype=object)
         self._streams = manifest.get("streams", ())
@@ -104,7 +108,7 @@ class Results(Mapping[str, Predictions]):
         return f"Results({list(self._outputs)})"
 
     def to_pandas(self) -> pd.DataFrame:
-        """One line for each row of each task, with each column as a task."""
+        """Return a long table, with one line for each row of each task. Each column is a task."""
         return long_frame({name: self[name].to_pandas() for name in self._singles(self._outputs)})
 
     def to_wide_pandas(
@@ -112,11 +116,14 @@ class Results(Mapping[str, Predictions]):
         field: Literal["probs", "preds", "golds"] | None = None,
         names: str | Sequence[str] | None = None,
     ) -> pd.DataFrame:
-        """One line for each uid, and one column for each task, task's column and kept output.
+        """Return a wide table, with a column for each task, task's column and kept output.
 
         Args:
             field: What a task's cells hold. By default its `preds`, but a binary task's `probs`.
             names: The tasks, columns and kept outputs to show. By default, all.
+
+        Returns:
+            One line for each uid. The index is the uid, or with several loaders the loader and uid.
         """
         if field not in (None, "probs", "preds", "golds"):
             raise ValueError(f"field must be 'probs', 'preds', 'golds' or None. Found {field!r}.")

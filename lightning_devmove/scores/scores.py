@@ -26,15 +26,17 @@ _MOST_PRINTED_VALUES = 4
 
 
 class Scores:
-    """The scores of one epoch of one stage.
+    """The losses and metrics of one epoch of one stage, as `task_scores[stage]` gives them.
+
+    It prints as a table, with a line for each task and slice.
 
     Attributes:
-        figures: Every number by its logged key, less the stage.
-        rows: By task, each column as one, and then by slice: its labels, coverage, loss and
-            metrics.
+        figures: Every number by its logged key, less the stage, such as `"tox/AR/auroc"`.
+        rows: A dict for each task, column and slice, with its "labels", "coverage", "loss" and
+            metrics. Coverage is the share of positions that are labelled.
         unlogged: Values that are not a few numbers, such as curves, by key.
         undefined: The keys of the metrics that lack labels or a class. Means leave them out.
-        diverged: The keys of those that met outputs of NaN. They make their means NaN too.
+        diverged: The keys of the metrics that met outputs of NaN. They make their means NaN too.
     """
 
     def __init__(
@@ -79,13 +81,21 @@ class Scores:
         return len(self.rows) > MOST_LISTED_TASKS or bool(self._unprinted)
 
     def to_pandas(self) -> pd.DataFrame:
-        """`rows` as a table."""
+        """Return `rows` as a table, indexed by task. This needs pandas."""
         import pandas as pd
 
         return pd.DataFrame.from_dict(self.rows, orient="index").rename_axis("task")
 
     def plot(self, val: str | None = None, ax: Any = None) -> tuple[Any, Any]:
-        """Plot the metric named `val` for each task and slice. Returns figure and axes."""
+        """Plot one figure for each task and slice. This needs matplotlib.
+
+        Args:
+            val: The name of a metric, or "loss". By default the first metric, if there is one.
+            ax: The axes to draw on. By default, those of a new figure.
+
+        Returns:
+            matplotlib's figure and axes.
+        """
         default = self.headline_keys[1] if len(self.headline_keys) > 1 else "loss"
         return plot_scores(*self._printed_rows(), val or default, ax)
 

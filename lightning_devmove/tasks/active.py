@@ -19,15 +19,25 @@ from .tensors import plain
 
 
 class Active:
-    """One task's labels in the current batch. Truthy when the task's output is needed.
+    """One task's labels in the current batch, as `self.active[name]` gives them in the mixin.
 
-    In predict and outside a step everything is needed: `count` and `mask` are None, and `select`
-    and `select_rows` return their argument.
+    It is truthy when the task's output is needed. In predict and outside a step everything is
+    needed: `count` and `mask` are None, and `select` and `select_rows` return their argument.
 
     Example:
-        >>> active, features = Active(), torch.ones(2, 3)  # as outside a step
-        >>> bool(active), active.count, active.select(features) is features
-        (True, None, True)
+        >>> import lightning as L, torch
+        >>> from lightning_devmove import MultiTaskMixin, RegressionTask
+        >>> class Net(MultiTaskMixin, L.LightningModule):
+        ...     def configure_tasks(self):
+        ...         return [RegressionTask("y")]
+        ...     def forward(self, batch):
+        ...         active = self.active["y"]
+        ...         print(active.count, active.mask, active.select(batch["x"]))
+        ...         return active.select(batch["x"])
+        >>> batch = {"x": torch.tensor([[1.0], [2.0]]), "y": torch.tensor([torch.nan, 5.0])}
+        >>> loader = torch.utils.data.DataLoader([batch], batch_size=None)
+        >>> _ = L.Trainer(accelerator="cpu", barebones=True).test(Net(), loader, verbose=False)
+        1 tensor([False,  True]) tensor([[2.]])
     """
 
     def __init__(
@@ -58,16 +68,27 @@ class Active:
         return None if self._current is None else self._mask(self._current)
 
     def select(self, tensor: Tensor) -> Tensor:
-        """The labelled part of `tensor`, with no host-device sync.
+        """Pick the labelled part of a tensor, with no host-device sync.
 
-        Its last dimension is taken for features. Those before it must be the label's, columns
-        aside, and become one. With labels `[B, T]`, `[B, T, H]` gives `[count, H]`, and `[B, H]`
-        gives the active rows whatever `H` is.
+        Args:
+            tensor: Its last dimension is taken for features. Those before it must be the label's,
+                columns aside.
+
+        Returns:
+            The labelled entries along one dimension. With labels `[B, T]`, `[B, T, H]` gives
+            `[count, H]`, and `[B, H]` gives the active rows whatever `H` is.
         """
         return tensor if self._current is None else self._select(self._current, tensor)
 
     def select_rows(self, tensor: Tensor) -> Tensor:
-        """The rows of `tensor` that have any label, whatever its other dimensions. No sync."""
+        """Pick the rows that have any label, with no host-device sync.
+
+        Args:
+            tensor: A tensor `[B, ...]` with the label's rows first.
+
+        Returns:
+            Those rows, with the other dimensions as they were.
+        """
         if self._current is None:
             return tensor
         return self._select(self._current, tensor, by_row=True)

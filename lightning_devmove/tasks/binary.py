@@ -18,11 +18,26 @@ from .tensors import Constant, untied_sigmoid
 
 
 class BinaryTask(ElementwiseTask):
-    """Logits and labels of one shape. Labels are 0 or 1, or probabilities in between.
+    """A task whose answer is yes or no. The default loss is the binary cross-entropy.
+
+    The output is logits of the label's shape. Labels are 0 or 1, or probabilities in between.
+    Metrics see the sigmoid of the logits, and the prediction is 1 where that is over 0.5.
 
     Args:
+        name: Any string. It names the task, and by default its label and its output.
         pos_weight: As in `torch.nn.BCEWithLogitsLoss`: a number, or one for each column.
-        **kwargs: See `Task`.
+        **kwargs: The other arguments of `Task`.
+
+    Example:
+        >>> import torch
+        >>> from lightning_devmove import BinaryTask, gather_losses
+        >>> task = BinaryTask("tox", columns=["AR", "ER"])
+        >>> batch = {"tox": torch.tensor([[1.0, torch.nan], [0.0, 1.0]])}
+        >>> gathered = gather_losses([task], torch.zeros(2, 2), batch)
+        >>> gathered.losses
+        {'tox/AR': tensor(0.6931), 'tox/ER': tensor(0.6931)}
+        >>> gathered.counts
+        {'tox/AR': 2, 'tox/ER': 1}
     """
 
     def __init__(

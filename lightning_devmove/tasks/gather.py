@@ -26,14 +26,17 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class LossShares:
-    """One batch's part in an optimizer step, for the tasks that have a label in the batch.
+    """One batch's part in an optimizer step, as `MultiTaskMixin.combine_losses` is given it.
 
-    Under FSDP it also has the step's other tasks, with shares of 0.
+    It holds each task that has a label in the batch and a weight other than 0. Under FSDP it also
+    holds the step's other tasks, with shares of 0.
 
     Attributes:
-        names: The tasks, with each column as one.
-        losses: Summed over the step's batches and ranks, these give each task's weighted loss.
-        fractions: Each task's fraction of the step's labels. Summed likewise, they give 1.
+        names: The names of the `n` tasks, with each column as one.
+        losses: A differentiable tensor `[n]`. Summed over the step's batches and ranks, it gives
+            each task's weighted loss.
+        fractions: A tensor `[n]` with this batch's fraction of each task's count in the step.
+            Summed likewise, it gives 1 for each.
     """
 
     names: list[str]
@@ -52,7 +55,9 @@ def gather_losses(
     uid: Path | None = None,
     combine: Combine | None = None,
 ) -> Gathered:
-    """The loss of `outputs` on the labels that `batch` has, with no Trainer.
+    """Compute the tasks' losses on the labels that one batch has, with no Trainer.
+
+    The counts are those of this batch alone. Within a step, use `MultiTaskMixin.gather_losses`.
 
     Args:
         tasks: What to learn.
@@ -61,12 +66,16 @@ def gather_losses(
         uid: The path of the rows' ids.
         combine: Turns `LossShares` into the loss, in place of their sum.
 
+    Returns:
+        The loss to back-propagate, with each task's own loss, count and active rows.
+
     Example:
-        >>> from lightning_devmove import RegressionTask
+        >>> import torch
+        >>> from lightning_devmove import RegressionTask, gather_losses
         >>> batch = {"logp": torch.tensor([1.0, torch.nan, 3.0])}
         >>> gathered = gather_losses([RegressionTask("logp")], torch.zeros(3), batch)
-        >>> gathered.loss, gathered.counts
-        (tensor(5.), {'logp': 2})
+        >>> gathered.loss, gathered.counts, gathered.uids
+        (tensor(5.), {'logp': 2}, {'logp': [0, 2]})
     """
     task_set = TaskSet(tasks)
     counts = count_labels(task_set, batch, {})
@@ -141,10 +150,14 @@ def zero_through(outputs: Iterable[Any]) -> Tensor:
 
 
 class Gathered:
-    """What one batch gave. The dicts hold only tasks with a label in it, each column as one.
+    """The losses of one batch, as `gather_losses` returns them.
+
+    Each member but `loss` is a mapping by task name, with each column as one task, and holds only
+    the tasks with a label in the batch. A task's active rows are those with any label. A `LossTask`
+    has no rows, and so no `uids`, `probs` or `golds`.
 
     Attributes:
-        loss: The value to back-propagate. Terms may be added to it.
+        loss: The tensor to back-propagate. Terms may be added to it.
     """
 
     def __init__(self, loss: Tensor, losses: TaskLosses, uid: Path | None) -> None:
@@ -163,7 +176,7 @@ class Gathered:
 
     @cached_property
     def counts(self) -> dict[str, float]:
-        """What each mean was divided by: labels, rows, or the sum of their weights."""
+        """What each mean was divided by, which is labels, rows, or the sum of their weights."""
         counts = [int(c) if c == int(c) else c for c in self._counts.divisors.tolist()]
         return {name: counts[slot] for name, slot in self._slots.items()}
 

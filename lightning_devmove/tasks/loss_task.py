@@ -11,7 +11,7 @@ from .task import Task
 
 
 class LossTask(Task):
-    """A loss that `forward` returns under the output key, such as a Hugging Face model's own.
+    """A task whose loss `forward` returns under the output key, such as a Hugging Face model's.
 
     It is weighed by its count over the whole optimizer step, and logged like any task's.
 
@@ -28,7 +28,7 @@ class LossTask(Task):
 
     Example:
         >>> import torch
-        >>> from lightning_devmove import gather_losses
+        >>> from lightning_devmove import LossTask, gather_losses
         >>> task = LossTask("lm", "labels", shift=1, output="loss")
         >>> batch = {"labels": torch.tensor([[7, 4, 9, -100]])}
         >>> gather_losses([task], {"loss": torch.tensor(2.5)}, batch).counts

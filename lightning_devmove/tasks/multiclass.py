@@ -24,22 +24,28 @@ _USUAL_MISSING_CLASSES = (255, 999, 9999, 65535)
 
 
 class MulticlassTask(Task):
-    """Logits `[..., C]`, and labels that are classes `[...]` or probabilities `[..., C]`.
+    """A task whose answer is one of several classes. The default loss is the cross-entropy.
+
+    The output is logits `[..., C]`, and labels are classes `[...]` or probabilities `[..., C]`.
+    The probabilities are the softmax of the logits, and the prediction is the likeliest class.
 
     Args:
-        class_weight: As `weight` in `torch.nn.CrossEntropyLoss`.
-        label_smoothing: As in `torch.nn.CrossEntropyLoss`.
+        name: Any string. It names the task, and by default its label and its output.
+        class_weight: One number for each class, as `weight` in `torch.nn.CrossEntropyLoss`.
+        label_smoothing: From 0 to 1, as in `torch.nn.CrossEntropyLoss`.
         class_dim: -1, or 1 for logits `[N, C, ...]`, as in segmentation.
         shift: Position t of the output answers the label at t + shift, along dimension 1. A
             causal language model takes 1.
         classes: The classes' names, for per-class scores and collected predictions.
-        **kwargs: See `Task`.
+        **kwargs: The other arguments of `Task`.
 
     Example:
-        >>> from lightning_devmove import gather_losses
-        >>> batch = {"labels": torch.tensor([[3, 1, 2, -100]])}
-        >>> gather_losses([MulticlassTask("labels", shift=1)], torch.zeros(1, 4, 5), batch).counts
-        {'labels': 2}
+        >>> import torch
+        >>> from lightning_devmove import MulticlassTask, gather_losses
+        >>> logits, batch = torch.zeros(1, 4, 5), {"labels": torch.tensor([[3, 1, 2, -100]])}
+        >>> gathered = gather_losses([MulticlassTask("labels", shift=1)], logits, batch)
+        >>> gathered.loss, gathered.counts
+        (tensor(1.6094), {'labels': 2})
     """
 
     def __init__(

@@ -23,24 +23,26 @@ _ONE_OUTPUT_LOSSES = (
 
 
 class RegressionTask(ElementwiseTask):
-    """Values and labels of one shape. The default loss is the squared error.
+    """A task whose labels are real numbers. The default loss is the squared error.
 
-    With a loss of its own, the output may have one more dimension, last, with several values for
-    each label: a mean and a variance, or quantiles. Override `predictions` to give the one value
-    that metrics should see.
+    The output has the label's shape. With a loss of your own, it may have one more dimension, last,
+    with several values for each label: a mean and a variance, or quantiles. Override `predictions`,
+    or with `scale` override `probabilities`, to give the one value that metrics should see.
 
     Args:
-        ignore_index: Unset by default, since any number may be a measurement.
+        name: Any string. It names the task, and by default its label and its output.
+        ignore_index: A value that marks a missing label, as NaN always does. There is none by
+            default, since any number may be a measurement.
         vector_dim: The labels are vectors along this dimension, as surface normals are. Each counts
-            once, and a loss gets `[n, width]`. The default is the squared distance.
+            once, and a loss gets `[n, width]`. The default loss is then the squared distance.
         scale: `(mean, std)`, as numbers, or one for each column or for each of a vector's
             components. The model learns standardised values, and so the loss is of those. Metrics
             and predictions are in the label's units.
-        **kwargs: See `Task`.
+        **kwargs: The other arguments of `Task`.
 
     Example:
         >>> import torch
-        >>> from lightning_devmove import gather_losses
+        >>> from lightning_devmove import RegressionTask, gather_losses
         >>> task = RegressionTask("year", scale=(2000, 10))
         >>> gathered = gather_losses([task], torch.tensor([1.0]), {"year": torch.tensor([2030.0])})
         >>> gathered.loss.item(), gathered.probs["year"].tolist()

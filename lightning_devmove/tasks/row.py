@@ -21,6 +21,7 @@ class RowTask(Task):
     The output and the label have their rows first, and may differ in every other dimension.
 
     Args:
+        name: Any string. It names the task, and by default its label and its output.
         loss: `loss(output, label, mask)` for the `n` rows that have a label, returning `n` losses.
             `label` has 0 where it is missing, and `mask` is False there.
         decode: `decode(output)` gives one prediction for each row, as a tensor or a list. Metrics
@@ -28,10 +29,12 @@ class RowTask(Task):
         gold: The path of what they are compared with, such as transcripts. By default it is the
             label, with its missing values as they came.
         average_over: Whether the summed loss is divided by active "rows" or by "labels".
-        **kwargs: See `Task`. Extras have one entry for each row, and keep their shapes.
+        **kwargs: The other arguments of `Task`, except `columns`. Extras and sample weights have
+            one entry for each row, and extras keep their shapes.
 
     Example:
-        >>> from lightning_devmove import gather_losses
+        >>> import torch
+        >>> from lightning_devmove import RowTask, gather_losses
         >>> def largest_error(output, label, mask):
         ...     return ((output - label).abs() * mask).amax(1)
         >>> batch = {"y": torch.tensor([[1.0, 3.0], [torch.nan, torch.nan], [5.0, torch.nan]])}

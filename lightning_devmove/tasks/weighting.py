@@ -13,13 +13,24 @@ from .task import Task
 
 
 class UncertaintyWeighting(nn.Module):
-    """Weights each task by its learnt precision (Kendall, Gal and Cipolla, 2018).
+    """A module that weights each task by its learnt precision (Kendall, Gal and Cipolla, 2018).
 
-    A step's loss is the sum of `exp(-s) * loss + s` over the tasks that have labels in it. Call
-    this from `combine_losses`, and give its parameters to the optimizer.
+    A step's loss is the sum of `exp(-s) * loss + s` over the tasks that have labels in it, where
+    each task's `s` starts at 0. Call this from `MultiTaskMixin.combine_losses`, and give its
+    parameters to the optimizer.
 
     Args:
         tasks: The tasks, or their names. Each column has a weight of its own.
+
+    Example:
+        >>> import torch
+        >>> from lightning_devmove import RegressionTask, UncertaintyWeighting, gather_losses
+        >>> tasks = [RegressionTask("y", columns=["clean", "noisy"])]
+        >>> weighting, batch = UncertaintyWeighting(tasks), {"y": torch.tensor([[1.0, 3.0]])}
+        >>> gather_losses(tasks, torch.zeros(1, 2), batch, combine=weighting).loss.backward()
+        >>> torch.optim.SGD(weighting.parameters(), lr=0.1).step()
+        >>> {name: round(weight, 2) for name, weight in weighting.weights().items()}
+        {'y/clean': 1.0, 'y/noisy': 0.45}
     """
 
     def __init__(self, tasks: Iterable[Task | str]) -> None:
@@ -31,6 +42,14 @@ class UncertaintyWeighting(nn.Module):
         self.log_variances = nn.ParameterList(nn.Parameter(torch.zeros(())) for _ in self._numbers)
 
     def forward(self, shares: LossShares) -> Tensor:
+        """Combine the tasks' losses by their learnt weights.
+
+        Args:
+            shares: What `combine_losses` was given.
+
+        Returns:
+            This batch's part of the step's loss, as a tensor with no dimensions.
+        """
         if unknown := [name for name in shares.names if name not in self._numbers]:
             raise ValueError(
                 f"UncertaintyWeighting must be given every task. It lacks {unknown[0]!r}."
@@ -44,7 +63,7 @@ class UncertaintyWeighting(nn.Module):
         return (shares.losses * (-chosen).exp() + shares.fractions * chosen).sum()
 
     def weights(self) -> dict[str, float]:
-        """The current weight of each task."""
+        """Return each task's current weight, `exp(-s)`, by name."""
         values = torch.stack(list(self.log_variances)).detach().view(-1).float().neg().exp()
         return dict(zip(self._numbers, values.tolist()))
 

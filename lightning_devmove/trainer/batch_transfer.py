@@ -19,15 +19,34 @@ PathList = str | Sequence[str | int | tuple[str | int, ...]]
 
 
 class BatchTransfer(Callback):
-    """Move and cast every batch as `move_to_device` does, in all four loops.
+    """A callback that moves and casts every batch as `move_to_device` does, in all four loops.
+
+    It works with any LightningModule. A batch's small tensors also leave a loader's worker in one
+    piece, as with `PackedCollate`. A Trainer takes one such callback.
 
     Args:
         dtype: What float32 tensors are cast to. A `*-true` precision casts without it.
-        keep_on_host: Paths that are not moved.
-        keep_dtype: Paths that are never narrowed. Without it or tasks, the usual places of labels:
-            whatever is called label, labels, target, targets or y, and the second item of a pair.
-        on_overflow: What to do with a finite value that float16 cannot hold.
-        prefetch: How many batches to copy ahead, on a side stream. By default, none.
+        keep_on_host: Paths that are not moved, such as `"**.lengths"`.
+        keep_dtype: Paths that are never narrowed. Without it or tasks, the usual places of labels
+            are kept: whatever is called label, labels, target, targets or y, and the second item of
+            a pair.
+        on_overflow: What to do with a finite value that float16 cannot hold. "error" raises a
+            ValueError that names its path, and "clamp" makes it ±65,504.
+        prefetch: How many batches to copy ahead, on a side stream. By default it is 1 on an
+            accelerator where every loader has workers, and 0 otherwise. It does nothing on the CPU,
+            or if you override `on_before_batch_transfer` or `transfer_batch_to_device`.
+
+    Example:
+        >>> import lightning as L, torch
+        >>> from lightning_devmove import BatchTransfer
+        >>> class Echo(L.LightningModule):
+        ...     def predict_step(self, batch):
+        ...         return batch
+        >>> rows = [{"x": torch.tensor(1000.25), "y": torch.tensor(1000.25)}]
+        >>> options = {"accelerator": "cpu", "precision": "bf16-true", "barebones": True}
+        >>> trainer = L.Trainer(callbacks=[BatchTransfer()], **options)
+        >>> trainer.predict(Echo(), torch.utils.data.DataLoader(rows))
+        [{'x': tensor([1000.], dtype=torch.bfloat16), 'y': tensor([1000.2500])}]
     """
 
     def __init__(

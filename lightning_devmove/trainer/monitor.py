@@ -25,14 +25,29 @@ if TYPE_CHECKING:
 
 
 class TransferMonitor(Callback):
-    """Logs, under `transfer/`, each training batch's time and traffic, as this rank's host sees it.
+    """A callback that shows where a training step's time goes, as this rank's host sees it.
 
-    It never waits for the device, so a device's work counts as computing only once the host has
-    to wait for it.
+    Under `transfer/` it logs `wait_seconds`, `move_seconds`, `compute_seconds`, `bytes_per_batch`,
+    `copies_per_batch`, `rows_per_second`, and with tasks `labels_per_second`. It never waits for
+    the device, so a device's work counts as computing only once the host has to wait for it.
 
     Args:
         summary: Whether to print a table, and the change most likely to help, after training.
         batch_size_fn: Counts a host batch's rows. By default, its first tensor's length.
+
+    Example:
+        >>> import lightning as L
+        >>> from lightning.pytorch.demos import BoringModel
+        >>> from lightning_devmove import TransferMonitor
+        >>> options = {"accelerator": "cpu", "max_epochs": 1, "barebones": True}
+        >>> L.Trainer(callbacks=[TransferMonitor()], **options).fit(BoringModel())
+        64 training batches  a batch  share
+        -------------------  ...      -----
+        waiting for data      ... ms   ...%
+        moving                ... ms   ...%
+        computing             ... ms   ...%
+        128 B a batch; 0 copies a batch; ... rows/s
+        ...
     """
 
     def __init__(

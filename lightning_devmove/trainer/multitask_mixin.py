@@ -24,13 +24,44 @@ from .transfer_mixin import TransferMixin
 
 
 class MultiTaskMixin(TransferMixin):
-    """Exact losses, scores and default steps for the tasks of `configure_tasks`.
+    """A `TransferMixin` that adds exact losses, scores and default steps for a module's tasks.
 
-    `forward(batch)` returns raw logits or values by output key. List this before LightningModule.
+    List it before LightningModule, and define `configure_tasks` and `forward`. `forward(batch)`
+    returns raw logits or values by output key; with one task, a bare tensor will do. The mixin
+    supplies whichever of the training, validation, test and predict steps the module lacks.
+
+    The loss is the sum over tasks of `weight * (sum of the task's losses / its count)`, where the
+    count is taken over the whole optimizer step and all ranks.
 
     Attributes:
-        uid: The path of the rows' ids.
-        train_metrics: Whether the tasks' metrics are computed in training too.
+        uid: The path of the rows' ids, for `Gathered.uids` and `PredictionCollector`. None by
+            default.
+        train_metrics: Whether the tasks' metrics are computed in training too. True by default.
+
+    Example:
+        >>> import lightning as L, torch
+        >>> from lightning_devmove import MultiTaskMixin, RegressionTask
+        >>> class Means(MultiTaskMixin, L.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.guess = torch.nn.Parameter(torch.zeros(2))
+        ...     def configure_tasks(self):
+        ...         return [RegressionTask("y", columns=["logp", "pka"])]
+        ...     def forward(self, batch):
+        ...         return {"y": self.guess.expand_as(batch["y"])}
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), lr=0.5)
+        >>> rows = [{"y": torch.tensor([1.0, torch.nan])}, {"y": torch.tensor([3.0, 7.0])}]
+        >>> model, options = Means(), {"accelerator": "cpu", "max_epochs": 1, "barebones": True}
+        >>> trainer = L.Trainer(accumulate_grad_batches=2, **options)
+        >>> trainer.fit(model, torch.utils.data.DataLoader(rows))
+        >>> model.guess.tolist()  # each column's mean over the labels that it has
+        [2.0, 7.0]
+        >>> model.task_scores["train"]
+        task    labels  coverage   loss
+        ------  ------  --------  -----
+        y/logp       2    100.0%  5.000
+        y/pka        1     50.0%  49.00
     """
 
     uid: Path | None = None
@@ -43,18 +74,31 @@ class MultiTaskMixin(TransferMixin):
     ]
 
     def configure_tasks(self) -> Iterable[Task]:
-        """The tasks. Called once for each fit, validate, test or predict, after `setup`."""
+        """Return the module's tasks. Every subclass must define this.
+
+        It is called once for each fit, validate, test or predict, after `setup`.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} must define configure_tasks() and return a list of tasks."
         )
 
     def combine_losses(self, shares: LossShares) -> Tensor:
-        """Turn the tasks' losses into one. To span batches or ranks, it must be linear."""
+        """Turn the tasks' losses into one. By default it is their sum.
+
+        Under accumulation or on several ranks, an override must be linear in `shares.losses` and
+        `shares.fractions`, as `UncertaintyWeighting` is. For others, use `GradientAggregation`.
+
+        Args:
+            shares: This batch's part of each task's weighted loss.
+
+        Returns:
+            This batch's part of the step's loss, as a tensor with no dimensions.
+        """
         return shares.losses.sum()
 
     @property
     def active(self) -> Mapping[str, Active]:
-        """By task or column name, the labels of the batch in hand."""
+        """The labels of the batch in hand, as an `Active` for each task or column name."""
         run = self._devmove_run
         if run is None:
             return ActiveTasks(self.configure_tasks)
@@ -62,14 +106,24 @@ class MultiTaskMixin(TransferMixin):
 
     @property
     def task_scores(self) -> dict[str, Scores]:
-        """The latest epoch's scores by stage: "train", "val", "test", or "val/<loader>"."""
+        """The latest epoch's `Scores` by stage, under "train", "val", "test" or "val/<loader>"."""
         return vars(self).setdefault("_devmove_scores", {})
 
     @torch.compiler.disable
     def gather_losses(self, outputs: Any, batch: Any, *, log: bool = True) -> Gathered:
-        """Gather the tasks' losses. In training, call it equally often on every rank.
+        """Gather the tasks' losses in a step of your own.
 
-        Of a step's calls, the first with `log` is the one that is scored and logged.
+        In training, call it equally often on every rank.
+
+        Args:
+            outputs: What `forward` returned. An idle task's output may be left out.
+            batch: The batch with the labels, which the step may have made or changed.
+            log: Whether this call may be the one that is scored and logged. Of a step's calls, the
+                first with `log` is.
+
+        Returns:
+            The batch's losses. The step should return their `loss`, which is scaled so that
+            Lightning's averaging over batches and ranks gives the true gradient.
         """
         run = self._devmove_run
         if run is not None and run.current is not None:

@@ -22,12 +22,28 @@ else:
 
 
 class TransferMixin(BatchHookDispatch, _Module):
-    """Gives a LightningModule what `BatchTransfer` does. List it before LightningModule.
+    """A mixin that gives a LightningModule what `BatchTransfer` does.
+
+    List it before LightningModule. With the callback too, each batch is handled once. In a
+    `transfer_batch_to_device` of your own, `super()` is this transfer. If you override
+    `on_save_checkpoint`, call `super()`.
 
     Attributes:
         keep_on_host: Paths that are not moved, besides the callback's.
         keep_dtype: Paths that are never narrowed, besides the callback's. If both are None, and
             there are no tasks, the usual places of labels are kept.
+
+    Example:
+        >>> import lightning as L, torch
+        >>> from lightning_devmove import TransferMixin
+        >>> class Echo(TransferMixin, L.LightningModule):
+        ...     keep_dtype = ["boxes"]
+        ...     def predict_step(self, batch):
+        ...         return batch["image"].dtype, batch["boxes"].dtype
+        >>> rows = [{"image": torch.rand(3, 8, 8), "boxes": torch.rand(2, 4)}]
+        >>> trainer = L.Trainer(accelerator="cpu", precision="bf16-true", barebones=True)
+        >>> trainer.predict(Echo(), torch.utils.data.DataLoader(rows))
+        [(torch.bfloat16, torch.float32)]
     """
 
     keep_on_host: Paths = ()

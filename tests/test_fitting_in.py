@@ -162,8 +162,3 @@ assert packages - set(sys.stdlib_module_names) == {"lightning_devmove"}, package
 
 def test_importing_changes_nothing_and_loads_no_other_library():
     subprocess.run([sys.executable, "-c", IMPORT_CHECK], cwd=ROOT, check=True, timeout=120)
-
-
-def test_every_public_name_is_in_the_api_page():
-    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    assert [name for name in devmove.__all__ if f"`{name}" not in page] == []

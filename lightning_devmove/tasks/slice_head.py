@@ -43,6 +43,16 @@ class SliceAwareHead(nn.Module):
         class_weights: By slice name, weights for its expert: `class_weight`, or for a binary task
             `pos_weight`.
         auxiliary_weight: The weight of each indicator and expert in the loss.
+
+    Example:
+        >>> import torch
+        >>> from lightning_devmove import MulticlassTask, SliceAwareHead
+        >>> task = MulticlassTask("y", slices={"short": lambda batch: batch["length"] < 5})
+        >>> head = SliceAwareHead(task, in_features=16, num_classes=3)
+        >>> [task.name for task in head.tasks()]
+        ['y', 'y/short:indicator', 'y/base:expert', 'y/short:expert']
+        >>> head(torch.rand(4, 16))["y"].shape
+        torch.Size([4, 3])
     """
 
     def __init__(
@@ -94,11 +104,19 @@ class SliceAwareHead(nn.Module):
         ]
 
     def tasks(self) -> list[Task]:
-        """The task with its indicators and experts, for `configure_tasks`."""
+        """Return the task with its indicators and experts, for `configure_tasks`."""
         return [self._main, *self._indicator_tasks, *self._expert_tasks]
 
     def forward(self, features: Tensor) -> dict[str | int, Tensor]:
-        """From `[rows, in_features]`, the outputs of all of `tasks()` by key."""
+        """Compute the logits of the task, and of its indicators and experts.
+
+        Args:
+            features: A tensor `[rows, in_features]`.
+
+        Returns:
+            The outputs of all of `tasks()` by key. An indicator's is `[rows]`. The others are
+            `[rows, num_classes]`, or `[rows, 1]` for a binary task.
+        """
         membership = self.indicators(features)
         hidden = torch.stack([expert(features) for expert in self.experts], dim=1).relu()
         logits = self.expert_output(hidden)
@@ -122,7 +140,7 @@ def _expert(task: Task, name: str, weight: float, class_weights: object) -> Task
     expert.names, expert.weight = (expert.name,), weight
     expert.metrics, expert.slices, expert.slice_by = {}, {}, None
     if name != BASE:
-        expert.where = task.slices[name]
+        expert.where, expert._may_have_own_parameters = task.slices[name], False
     if class_weights is not None:
         option = "pos_weight" if isinstance(task, BinaryTask) else "class_weight"
         setattr(expert, option, Constant(class_weights))

@@ -51,31 +51,49 @@ def is_built_in(*methods: Any) -> bool:
 class Task(RemembersArguments):
     """One thing to learn: where its label is, which output answers it, and how it is scored.
 
-    Subclasses override `default_loss`, and where needed `probabilities`, `predictions`,
-    `check_labels` and `align`.
+    This is the base of all tasks. For a kind of your own, override `default_loss`, and where needed
+    `probabilities`, `predictions`, `check_labels` and `align`. The output has the label's
+    dimensions first, and may have further ones.
 
     Args:
         name: Any string. It names the task in logs and results.
         label: The label's path in the batch. Defaults to the name, taken literally.
         output: The output's key in what `forward` returns. Defaults to the name.
-        columns: One task for each entry of the label's last dimension, named `<name>/<column>`.
+        columns: Names for the entries of the label's last dimension. Each is then a task, named
+            `<name>/<column>`.
         weight: The task's factor in the loss: a number, or one for each column.
         ignore_index: A value that marks a missing label, as NaN always does.
         mask: The path of a mask, in which False or 0 marks a missing label. It has the label's
             shape, or its leading dimensions.
         loss: `loss(output, label)` for `n` labelled entries of one column, returning `n` losses.
+            It takes the place of `default_loss`.
         extras: By keyword, the paths of further fields. They are picked as the labels are, and
             passed to the loss and to each metric that has a parameter of that name.
         metrics: By name, torchmetrics metrics, which are copied and never updated, or functions in
             scikit-learn's order, `fn(golds, probs)`.
         sample_weight: The path of weights, one for each row or each label. 0 marks a missing label.
-        average_over: Whether the summed loss is divided by "labels" or by active "rows".
-        count: The divisor, in place of that: the path of labels or of one number, or a function
-            of the host batch. The labels may then be made or changed anywhere.
-        slices: Functions by name that mark rows of a host batch, to be scored apart.
+        average_over: Whether the summed loss is divided by "labels" or by active "rows", which are
+            those with any label.
+        count: The divisor, in place of `average_over`: the path of labels or of one number, or a
+            function of the host batch. The labels may then be made or changed anywhere.
+        slices: Functions by name that mark rows of a host batch, to be scored apart. Each returns
+            one boolean for each row.
         slice_by: The path of a string or an integer for each row. Each value is scored apart.
-        uid: The path of the rows' ids, if the rows are not the data set's, but nodes or boxes.
         where: A function that marks the only rows of a host batch on which the task is active.
+        uid: The path of the rows' ids, if the rows are not the data set's, but nodes or boxes.
+
+    Example:
+        >>> import torch
+        >>> from lightning_devmove import Task, gather_losses
+        >>> class PoissonTask(Task):
+        ...     def default_loss(self, output, label):
+        ...         return output.exp() - label * output
+        ...     def probabilities(self, output):
+        ...         return output.exp()
+        >>> batch = {"visits": torch.tensor([2, -100, 5])}
+        >>> gathered = gather_losses([PoissonTask("visits")], torch.zeros(3), batch)
+        >>> gathered.loss, gathered.probs
+        (tensor(1.), {'visits': tensor([1., 1.])})
     """
 
     def __init__(
@@ -138,33 +156,66 @@ class Task(RemembersArguments):
             self.extras = self._checked.extras(extras, named)
 
     def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
-        """The `[n]` losses of `n` labelled entries. `output` is float32 or wider."""
+        """Compute the loss of each labelled entry, for a task that was given no `loss`.
+
+        Args:
+            output: The outputs of `n` labelled entries, `[n, ...]`, in float32 or wider.
+            label: Their labels, `[n]`, or `[n, width]` if each is a vector.
+
+        Returns:
+            The `[n]` losses, unreduced.
+        """
         raise self.error("it has no loss. Pass loss=, or override default_loss.")
 
     @built_in
     def probabilities(self, output: Tensor) -> Tensor:
-        """What metrics and collected predictions see in place of the raw output."""
+        """Turn raw outputs into what metrics and collected predictions see in their place.
+
+        Args:
+            output: Raw outputs, in the order of dimensions that `align` gives.
+
+        Returns:
+            By default, `output` itself.
+        """
         return output
 
     @built_in
     def predictions(self, probabilities: Tensor) -> Tensor:
+        """Turn probabilities into predicted labels, as by a threshold of your own.
+
+        Args:
+            probabilities: What `probabilities` returned, with any columns side by side.
+
+        Returns:
+            By default, `probabilities` itself.
+        """
         return probabilities
 
     @built_in
     def check_labels(self, labels: np.ndarray) -> None:
-        """Raise `self.error(...)` for a bad value. `labels` holds at least one, none missing."""
+        """Raise `self.error(...)` if a label has a bad value. By default, all values pass.
+
+        Args:
+            labels: A batch's labels on the host, `[n]`, or `[n, width]` if each is a vector. There
+                is at least one, and none is missing.
+        """
 
     @built_in
     def align(self, output: Tensor, shape: Shape | None) -> Tensor | None:
-        """`output` with `shape`, that of the labels, leading; None if it does not fit.
+        """Bring an output into line with the labels.
 
-        `shape` is None in predict, where there are no labels.
+        Args:
+            output: What `forward` returned for this task.
+            shape: The labels' shape. It is None in predict, where there are no labels.
+
+        Returns:
+            `output` with `shape` as its leading dimensions, or None if it does not fit.
         """
         return output if shape is None or output.shape[: len(shape)] == shape else None
 
     @property
     def weight(self) -> float | Sequence[float]:
-        """It may be set during training, between optimizer steps."""
+        """The task's factor in the loss. It may be set in training, between optimizer steps."""
         return self._weight
 
     @weight.setter
@@ -182,6 +233,11 @@ class Task(RemembersArguments):
         self._weight = tuple(values.tolist()) if values.ndim else float(values)
 
     def error(self, message: str) -> ValueError:
+        """Make an error that names this task, for the caller to raise.
+
+        Args:
+            message: What is required, and what was found.
+        """
         return ValueError(f"Task {self.name!r}: {message}")
 
     def __repr__(self) -> str:
@@ -192,6 +248,8 @@ class Task(RemembersArguments):
 
     # False if `forward` computes the loss, and the labels, if any, are only counted.
     _has_labels = True
+    # False if another task trains every parameter behind its output.
+    _may_have_own_parameters = True
     # True if a whole row is one entry, whatever its shape.
     _is_by_row = False
     _is_always_vectors = False

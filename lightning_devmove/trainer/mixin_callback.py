@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from ..tasks.task_weights import TaskWeights, save_weights
 from .adapter.namespaces import Callback
 from .pipeline import Pipeline, Settings
@@ -53,6 +55,12 @@ class MixinCallback(Callback):
     ) -> None:
         if run := TaskRun.find(trainer):
             TaskWeights(run.tasks).load(checkpoint)
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        if run := TaskRun.find(trainer):
+            run.training.before_backward(loss)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if run := TaskRun.find(trainer):

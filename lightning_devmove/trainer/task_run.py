@@ -260,6 +260,7 @@ class TaskRun:
             self._report.add(stage, self.prepared.loader, self.scores)
         if stage != "train":
             return
+        self.training.end_batch()
         has_trained = bool(outputs) or not self.module.automatic_optimization
         if (
             self._may_have_forgotten_to_gather

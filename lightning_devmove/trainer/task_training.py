@@ -19,6 +19,7 @@ from ..tasks.losses import TaskLosses
 from ..tasks.task_set import TaskSet
 from .adapter import loops
 from .adapter.steps import loss_in, with_loss
+from .compiled_heads import CompiledHeads
 from .idle_heads import keep_zero_gradient_zero, reach, zero_loss
 from .lockstep import Lockstep
 from .prepared_batch import PreparedBatch
@@ -56,6 +57,7 @@ class TaskTraining:
         self._windows: WeakKeyDictionary[PreparedBatch, Window] = WeakKeyDictionary()
         self._window: Window | SingleBatchWindow
         self.total: Total | None = None
+        self._compiled = CompiledHeads()
         self._linearity = LinearityCheck(epoch=0)
         self.has_returned_none = self._is_in_divisors = False
         # For SyncBatchNorm, if the running step has gathered: what other ranks go back through.
@@ -95,6 +97,10 @@ class TaskTraining:
         divisors, scale = self._window.divisors(counted, losses.counts), self._window.scale
         self._is_in_divisors |= self._ranks.count > 1 and bool(losses.counts.divisors.any())
         trained, device = divisors * losses.weights, self._trainer.strategy.root_device
+        # Under sharding no head may be skipped, and only one that is wrapped alone is left alone.
+        if np.count_nonzero(trained) < len(trained) and not self._is_sharded:
+            is_idle = self._tasks().sum_by_task(trained != 0) == 0
+            self._compiled.note_idle(self._outputs_of(losses, is_idle))
         if self.total is not None and is_logged:
             shares = self._in_step(weighted_shares(losses, divisors, device), losses, trained)
             self._gathered_outputs = None  # one backward would not match the other ranks' several
@@ -139,6 +145,15 @@ class TaskTraining:
         loss = self._loss_for_none(outputs) if output is None else loss_in(output)
         return output if loss is None else with_loss(output, self._heads.reach_parameters(loss))
 
+    def before_backward(self, loss: Tensor) -> None:
+        if self._compiled.has_notes:
+            tasks = self._tasks()
+            is_trained = tasks.sum_by_task(self.trained_in_step()) != 0
+            self._compiled.require_left_alone(loss, tasks, is_trained)
+
+    def end_batch(self) -> None:
+        self._compiled.forget_notes()  # they hold the batch's graph
+
     def _loss_for_none(self, gathered_outputs: list[Tensor] | None) -> Tensor | None:
         """It is cut off from the model where it can be, since the cause is often a NaN."""
         trainer = self._trainer
@@ -176,8 +191,11 @@ class TaskTraining:
 
     def _outputs_in_step(self, losses: TaskLosses, trained: np.ndarray) -> dict[int, Tensor]:
         """By task number. `trained` is not 0 for each slot that some rank may back-propagate."""
-        tasks = self._tasks()
-        numbers = np.flatnonzero(tasks.sum_by_task(trained != 0)).tolist()
+        return self._outputs_of(losses, self._tasks().sum_by_task(trained != 0))
+
+    def _outputs_of(self, losses: TaskLosses, is_chosen: np.ndarray) -> dict[int, Tensor]:
+        """By task number, those of the chosen tasks that backward could enter."""
+        tasks, numbers = self._tasks(), np.flatnonzero(is_chosen).tolist()
         outputs = {number: losses.outputs.get(tasks.tasks[number].output) for number in numbers}
         return {
             n: one for n, one in outputs.items() if isinstance(one, Tensor) and one.requires_grad

@@ -1,10 +1,11 @@
-"""Multi-task losses beside per-task loops and hand-vectorised code.
+"""Multi-task losses beside the code that a skilled user would write by hand.
 
 python -m benchmarks.tasks [--device cuda] [--toxcast toxcast_ecfp.npz]
 """
 
 import argparse
 import gc
+import statistics
 from functools import partial
 
 import lightning as L
@@ -65,7 +66,7 @@ def columns(rows, count, missing, device, **options):
     return {
         "ours": lambda: gather_losses(tasks, output, {"y": label}).loss,
         "per-task loop": partial(looped_columns, output, label),
-        "vectorised": partial(vectorised_columns, output, label),
+        "by hand": partial(vectorised_columns, output, label),
     }
 
 
@@ -79,14 +80,9 @@ def heads(count, device):
     tasks = [MulticlassTask(name) for name in widths]
 
     def looped():
-        losses = []
-        for name, label in batch.items():
-            known = label != -100
-            if known.any():
-                losses.append(F.cross_entropy(outputs[name][known], label[known]))
-        return torch.stack(losses).sum()
+        return sum(F.cross_entropy(outputs[name], label) for name, label in batch.items())
 
-    return {"ours": lambda: gather_losses(tasks, outputs, batch).loss, "per-task loop": looped}
+    return {"ours": lambda: gather_losses(tasks, outputs, batch).loss, "by hand": looped}
 
 
 def segmentation(device):
@@ -97,14 +93,19 @@ def segmentation(device):
     tasks = [MulticlassTask("y", class_dim=1, ignore_index=255)]
     return {
         "ours": lambda: gather_losses(tasks, output, {"y": label}).loss,
-        "vectorised": partial(F.cross_entropy, output, label, ignore_index=255),
+        "by hand": partial(F.cross_entropy, output, label, ignore_index=255),
     }
 
 
-def row(name, times):
-    ours = times["ours"]
-    others = [times.get(key) for key in ("per-task loop", "vectorised")]
-    return [name, show_time(ours), *("" if t is None else f"{t / ours:.2f}x" for t in others)]
+def print_times(title, times_by_work, left_out_of_mean=()):
+    rows, ratios = [], []
+    for work, times in times_by_work.items():
+        ours, peers = times["ours"], (times.get("by hand"), times.get("per-task loop"))
+        rows.append([work, show_time(ours), *(f"{t / ours:.2f}x" if t else "" for t in peers)])
+        if work not in left_out_of_mean:
+            ratios.append(times["by hand"] / ours)
+    rows.append(["geometric mean", "", f"{statistics.geometric_mean(ratios):.2f}x", ""])
+    print_table(title, ["Work", "Ours", "Against code by hand", "Against a per-task loop"], rows)
 
 
 def losses(device, timed):
@@ -126,17 +127,13 @@ def losses(device, timed):
         "240 multiclass heads": heads(240, device),
         "segmentation: 4 x 21 x 256 x 256": segmentation(device),
     }
-    rows = []
+    times = {}
     for name, contenders in cases.items():
-        torch.testing.assert_close(*[make() for make in contenders.values()][:2], rtol=1e-3, atol=0)
-        rows.append(
-            row(
-                name,
-                timed({k: lambda f=f: f().backward() for k, f in contenders.items()}, rounds=5),
-            )
-        )
-    header = ["Work", "Ours", "Against a per-task loop", "Against bare vectorised code"]
-    print_table("gather_losses and backward", header, rows)
+        ours, by_hand = contenders["ours"](), contenders["by hand"]()
+        torch.testing.assert_close(ours, by_hand, rtol=1e-3, atol=0)
+        steps = {key: lambda loss=loss: loss().backward() for key, loss in contenders.items()}
+        times[name] = timed(steps, rounds=5)
+    print_times("gather_losses and backward", times)
 
 
 class Plain(L.LightningModule):
@@ -246,6 +243,14 @@ class PlainTokens(Plain):
         return F.cross_entropy(self(batch).flatten(0, 1), batch["y"].flatten())
 
 
+class IndexedTokens(Plain):
+    def training_step(self, batch):
+        known = batch["y"] != -100
+        loss = F.cross_entropy(self.head(self.body(batch["x"])[known]), batch["y"][known])
+        self.log("train/loss", loss)
+        return loss
+
+
 class OursTokens(MultiTaskMixin, Plain):
     def configure_tasks(self):
         return [MulticlassTask("y")]
@@ -322,32 +327,26 @@ def epochs(device, timed, toxcast):
         data = np.load(toxcast)
         inputs = torch.from_numpy(np.unpackbits(data["bits"], axis=1)).float()
         labels = torch.from_numpy(data["labels"])
-    rows = []
-    for name, count in (
-        ("Tox21-shaped epoch, 12 columns", 12),
-        ("ToxCast epoch with validation AUROC", 617),
-    ):
+    found, bare = {}, []
+    for count in (12, 617):
         types = {
             "ours": Ours,
             "all": OursWithTrainMetrics,
             "per-task loop": Looped,
-            "vectorised": Vectorised,
-            "vectorised, all": VectorisedWithTrainMetrics,
+            "by hand": Vectorised,
+            "by hand, all": VectorisedWithTrainMetrics,
             "bare": Bare,
         }
         setup = (1024, 512, count), device, inputs, labels[:, :count].contiguous(), 128, 0.1
         times = timed({key: epoch(model, *setup) for key, model in types.items()}, rounds=5)
-        with_all = {"vectorised": times["vectorised, all"]}
-        rows += (
-            row(name, times),
-            row("the same, with training AUROC", {"ours": times["all"], **with_all}),
-            row("the bare network, with no loss or metric", {"ours": times["bare"], **with_all}),
-        )
+        with_all = {"by hand": times["by hand, all"]}
+        bare.append(f"{count} columns, the bare network")
+        found[f"{count} columns, with validation AUROC"] = times
+        found[f"{count} columns, with training AUROC too"] = {"ours": times["all"], **with_all}
+        found[bare[-1]] = {"ours": times["bare"], **with_all}
     setup = (32, 64, 1), device, torch.rand(32 * 200, 32), torch.rand(32 * 200, 1), 32
-    times = timed(
-        {"ours": epoch(OursDense, *setup), "vectorised": epoch(PlainDense, *setup)}, rounds=15
-    )
-    rows.append(row("one dense task, small model", times))
+    dense = {"ours": epoch(OursDense, *setup), "by hand": epoch(PlainDense, *setup)}
+    found["one dense task, small model"] = timed(dense, rounds=9)
     laps = 20 if device == "cuda" else 2
     pixels = torch.randint(21, (16, 256, 256)).masked_fill(torch.rand(16, 256, 256) < 0.1, 255)
     large = {
@@ -361,22 +360,19 @@ def epochs(device, timed, toxcast):
     }
     data = (torch.rand(16384, 256), holey(16384, 617, 0.71)), (torch.rand(16, 3, 256, 256), pixels)
     for (name, (ours, plain, widths, size)), pair in zip(large.items(), data):
-        models = {"ours": ours, "vectorised": plain}
+        models = {"ours": ours, "by hand": plain}
         fits = {key: epoch(m, widths, device, *pair, size, laps=laps) for key, m in models.items()}
-        rows.append(row(name, timed(fits, rounds=5)))
-    scale = 4 if device == "cuda" else 1
-    labels = torch.randint(30_000, (64 * scale * (4 if device == "cuda" else 1), 128))
+        found[name] = timed(fits, rounds=5)
+    size = 128 if device == "cuda" else 32
+    labels = torch.randint(30_000, (2 * size, 128))
     labels = labels.masked_fill(torch.rand(labels.shape) > 0.15, -100)
-    setup = (64, 256, 30_000), device, torch.rand(*labels.shape, 64), labels, 32 * scale
-    tokens = {"ours": epoch(OursTokens, *setup), "vectorised": epoch(PlainTokens, *setup)}
-    rows.append(row("30,000-class token head, 15% labelled", timed(tokens, rounds=3)))
-    print_table(
-        "Trainer.fit",
-        ["Work", "Ours", "Against a per-task loop", "Against bare vectorised code"],
-        rows,
-    )
-    ours, plain = (peak_bytes(function, device) / 2**20 for function in tokens.values())
-    print(f"\nToken head, peak memory: {ours:.0f} MiB, against {plain:.0f} MiB")
+    setup = (64, 256, 30_000), device, torch.rand(*labels.shape, 64), labels, size
+    models = {"ours": OursTokens, "by hand": IndexedTokens}
+    tokens = {key: epoch(model, *setup, laps=laps) for key, model in models.items()}
+    found["30,000-class token head, 15% labelled"] = timed(tokens, rounds=3)
+    print_times("Trainer.fit", found, left_out_of_mean=bare)
+    ours, by_hand = (peak_bytes(function, device) / 2**20 for function in tokens.values())
+    print(f"\nToken head, peak memory: {ours:.0f} MiB, against {by_hand:.0f} MiB by hand")
     for share in (1.0, 0.9, 0.4):
         labels = torch.randint(50_000, (8, 128)).masked_fill(torch.rand(8, 128) > share, -100)
         setup = (16, 16, 50_000), device, torch.rand(8, 128, 16), labels, 4

@@ -213,7 +213,7 @@ def test_an_accumulated_step_has_the_gradient_of_one_big_batch(name, run_page):
 
 
 def test_the_fused_loss_is_exact_without_torchs_own(run_page, monkeypatch):
-    monkeypatch.delattr(F, "linear_cross_entropy", raising=False)
+    monkeypatch.delattr(torch.nn, "LinearCrossEntropyOptions", raising=False)
     _, fits = run_page("causal-lm", "chunk=64", "chunk=20", steps=1)
     assert gradient_error(fits["Fused"], next_token) < TOLERANCE
 

@@ -175,12 +175,16 @@ def test_float64_bound_for_mps_is_refused_by_path():
         send(batch, torch.device("mps"), policy)  # it fails before it needs the device
 
 
-def test_pinned_chunks_make_up_what_to_would_give_and_only_so_many_are_under_way(monkeypatch):
+@pytest.mark.parametrize("is_threaded", [False, True])
+def test_pinned_chunks_make_up_what_to_would_give_and_only_so_many_are_under_way(
+    is_threaded, monkeypatch
+):
     """The chunks' arithmetic alone. tests/gpu has the pinning and the races."""
     empty, stream = torch.empty, mock.Mock()
     stream.record_event().query.return_value = False
     monkeypatch.setattr(torch, "empty", lambda *size, pin_memory, **k: empty(*size, **k))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    monkeypatch.setattr(pinning, "_is_threaded", lambda size: is_threaded)
     monkeypatch.setattr(pinning, "CHUNK_BYTES", 56)
     monkeypatch.setattr(pinning, "MOST_BYTES_UNDER_WAY", 560)
     monkeypatch.setattr(pinning, "_throttle", pinning._Throttle())
@@ -191,8 +195,12 @@ def test_pinned_chunks_make_up_what_to_would_give_and_only_so_many_are_under_way
         images > 0.5,
         images[:1].expand(2, -1, -1, -1),
         images.cfloat().conj(),
+        images.cfloat().conj().imag,
+        images.view(-1)[1::2].bfloat16(),
+        images.view(-1)[1::2],
     ):
         moved = pinning.send_pinned(tensor, torch.device("cpu"))
         torch.testing.assert_close(moved, tensor.clone(), rtol=0, atol=0, check_stride=True)
     waited = stream.record_event.return_value.synchronize.call_count
     assert stream.record_event.call_count - 1 - waited == 10
+    assert images.untyped_storage().resizable()

@@ -1,14 +1,16 @@
 """Large tensors from pageable memory to a CUDA device, by way of pinned memory.
 
 The driver's own copy from pageable memory uses one thread, and makes the host wait for all the
-work that is queued on the stream. Here torch's threads fill one pinned chunk while the device
+work that is queued on the stream. Here a few threads fill one pinned chunk while the device
 fetches the one before.
 """
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -16,7 +18,10 @@ from torch import Tensor
 from .devices import has_many_threads
 
 LARGE_BYTES = 1 << 20
-CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 16 << 20
+# Less than this is not worth waking threads for.
+THREADED_BYTES = 4 << 20
+THREADS = 4
 # A host that runs far ahead of the device would otherwise pin memory without bound.
 MOST_BYTES_UNDER_WAY = 512 << 20
 
@@ -41,16 +46,20 @@ class _Throttle:
 
 
 _throttle = _Throttle()
+# Not torch's own threads. Those spin while they wait for each other, so that with a loader's
+# workers on the same cores, a copy takes several times as long as on one thread.
+_threads = ThreadPoolExecutor(THREADS, thread_name_prefix="devmove-pinning")
 
 
 def should_pin(tensor: Tensor, must_not_wait: bool) -> bool:
+    """For a tensor on the host."""
+    size = tensor.numel() * tensor.itemsize
     return (
-        type(tensor) is Tensor
-        and tensor.is_cpu
+        size >= LARGE_BYTES
+        and (must_not_wait or _is_threaded(size))
+        and type(tensor) is Tensor
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.requires_grad or tensor.is_quantized)
-        and tensor.nbytes >= LARGE_BYTES
-        and (must_not_wait or has_many_threads())
         and not tensor.is_pinned()
     )
 
@@ -60,10 +69,30 @@ def send_pinned(tensor: Tensor, device: torch.device) -> Tensor:
     moved = torch.empty_like(tensor, device=device)
     # In the order in which the copy lies in memory, so that each chunk of it is contiguous.
     order = sorted(range(moved.ndim), key=moved.stride, reverse=True)
-    source, target = tensor.permute(order).reshape(-1), moved.permute(order).view(-1)
+    source = tensor.resolve_conj().resolve_neg().permute(order).contiguous().view(-1)
+    target = moved.permute(order).view(-1)
     stream, step = torch.cuda.current_stream(device), CHUNK_BYTES // tensor.itemsize
     for part, place in zip(source.split(step), target.split(step)):
         pinned = torch.empty(len(part), dtype=part.dtype, device="cpu", pin_memory=True)
-        place.copy_(pinned.copy_(part), non_blocking=True)
+        _fill(pinned, part)
+        place.copy_(pinned, non_blocking=True)
         _throttle.add(stream.record_event(), part.nbytes)
     return moved
+
+
+def _fill(target: Tensor, source: Tensor) -> None:
+    """Both are contiguous and of one size. `memmove` lets go of the GIL."""
+    size = source.nbytes
+
+    def copy(start: int, stop: int) -> None:
+        ctypes.memmove(target.data_ptr() + start, source.data_ptr() + start, stop - start)
+
+    if _is_threaded(size):
+        bounds = [size * thread // THREADS for thread in range(THREADS + 1)]
+        list(_threads.map(copy, bounds[:-1], bounds[1:]))
+    else:
+        copy(0, size)
+
+
+def _is_threaded(size: int) -> bool:
+    return size >= THREADED_BYTES and has_many_threads()

@@ -28,6 +28,8 @@ def move_to_device(
 ) -> Batch:
     """Move every tensor of a nested batch, and return the same structure.
 
+    Containers keep their types and attributes. Copies to a CUDA device do not block.
+
     Args:
         batch: Any nesting of containers. It is not changed.
         device: A `torch.device`, a string, a CUDA index, or -1 for the CPU.
@@ -35,7 +37,15 @@ def move_to_device(
         keep_on_host: Paths that are not moved.
         keep_dtype: Paths that are never narrowed. By default, the usual places of labels: whatever
             is called label, labels, target, targets or y, and the second item of a pair.
-        on_overflow: What to do with a finite value that float16 cannot hold.
+        on_overflow: What to do with a finite value that float16 cannot hold: raise an `"error"`,
+            or `"clamp"` it.
+
+    Example:
+        >>> import torch
+        >>> from lightning_devmove import move_to_device
+        >>> batch = {"x": torch.tensor([1000.3]), "y": torch.tensor([1000.3]), "name": ["one"]}
+        >>> move_to_device(batch, "cpu", dtype=torch.bfloat16)
+        {'x': tensor([1000.], dtype=torch.bfloat16), 'y': tensor([1000.3000]), 'name': ['one']}
     """
     if dtype is None and not keep_on_host and not keep_dtype and on_overflow == "error":
         policy = _PLAIN
@@ -45,7 +55,18 @@ def move_to_device(
 
 
 def move_to_cuda(batch: Batch, device: Device | None = None) -> Batch:
-    """Move a nested batch to the given CUDA device, or to the current one."""
+    """Move a nested batch to the given CUDA device, or to the current one.
+
+    Args:
+        batch: Any nesting of containers. It is not changed.
+        device: A CUDA device, its name or its index.
+
+    Example:
+        >>> import torch
+        >>> from lightning_devmove import move_to_cuda
+        >>> move_to_cuda({"ids": torch.tensor([1, 2]), "ntokens": 2})  # doctest: +SKIP
+        {'ids': tensor([1, 2], device='cuda:0'), 'ntokens': 2}
+    """
     target = resolve_device("cuda" if device is None else device)
     if target.type != "cuda":
         raise ValueError(f"move_to_cuda needs a CUDA device. Found {device!r}.")
@@ -53,7 +74,18 @@ def move_to_cuda(batch: Batch, device: Device | None = None) -> Batch:
 
 
 def move_to_cpu(batch: Batch) -> Batch:
-    """Move a nested batch to the host, ready to be read. Half precision becomes float32."""
+    """Move a nested batch to the host, ready to be read. Half precision becomes float32.
+
+    Args:
+        batch: Any nesting of containers. It is not changed.
+
+    Example:
+        >>> import torch
+        >>> from lightning_devmove import move_to_cpu
+        >>> outputs = {"logits": torch.ones(2, dtype=torch.bfloat16)}
+        >>> move_to_cpu(outputs)["logits"].numpy()
+        array([1., 1.], dtype=float32)
+    """
     return apply_to_sample(_widen_half, send(batch, CPU, _PLAIN)[0])
 
 

@@ -21,7 +21,6 @@ from lightning_devmove import (
 )
 from lightning_devmove.scores.batch_scores import Entries
 from lightning_devmove.scores.metric_feed import MetricFeed
-from lightning_devmove.trainer import pipeline
 
 from . import kinds
 from . import simulated_device as sim
@@ -142,7 +141,6 @@ def test_cycled_rows_count_once_under_prefetch(prefetch):
 
 
 def copies_for_the_last_batch(workers, prefetch):
-    pipeline.PREFETCH_WITH_WORKERS = 1
     data, callback = loader(make_rows(12), 4, num_workers=workers), BatchTransfer(prefetch=prefetch)
     return fit(Net(), data, callback)[0].events[-1]["copies"]
 

@@ -37,9 +37,6 @@ from .waiting_batches import WaitingBatches
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-# The default where every loader has workers. To be 1 once tests/gpu has passed with it on a GPU.
-PREFETCH_WITH_WORKERS = 0
-
 
 @dataclass
 class Settings:
@@ -153,6 +150,11 @@ class Pipeline:
 
     def finish(self) -> None:
         self.patches.undo()
+        # A finished run is garbage with cycles. If it held a pinned batch, a loader's forked worker
+        # could come to free that, which calls CUDA and aborts the worker.
+        self.in_hand = None
+        if self.origins is not None:
+            self.origins.clear()
 
     @cached_property
     def only_watches(self) -> bool:
@@ -348,7 +350,7 @@ class Pipeline:
         asked = self._prefetch_setting
         if asked is not None:
             return asked
-        return PREFETCH_WITH_WORKERS if self.loaders.all_have_workers() else 0
+        return 1 if self.loaders.all_have_workers() else 0
 
     def _prefetch(self, current: PreparedBatch, count: int) -> None:
         self._is_prefetching = True

@@ -54,6 +54,7 @@ class Report:
         # The running step's summed losses and divisors on this rank, by batch.
         self._step: list[tuple[Tensor | None, np.ndarray]] = []
         self._loss_for_bar: HostCopy | None = None
+        patches.on_undo(lambda: setattr(self, "_loss_for_bar", None))  # it is in pinned memory
         wrap_result_printing(trainer, patches, self._compactly)
 
     def check_later(self, counts: LabelCounts) -> None:

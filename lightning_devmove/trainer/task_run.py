@@ -79,6 +79,7 @@ class TaskRun:
         if self.runs_every_head:
             self._make_weighting_shardable()  # FSDP2 shards in configure_model, and FSDP after it
             pipeline.patches.call_before(trainer.strategy, "setup", self._make_weighting_shardable)
+        pipeline.patches.on_undo(self._let_go_of_batch)
         send_spawn_results_by_file(trainer)
 
     @staticmethod
@@ -127,10 +128,12 @@ class TaskRun:
         return replace(prepared, counts=counts)
 
     def begin_batch(self, prepared: PreparedBatch) -> None:
-        """Let go of the last batch."""
-        self.prepared = self.current = self.scores = self.gathered = None
+        self._let_go_of_batch()
         if self._trainer.training:
             self.training.begin_batch(prepared, self._is_beside_exact_loss)
+
+    def _let_go_of_batch(self) -> None:
+        self.prepared = self.current = self.scores = self.gathered = None
 
     def arrive(self, prepared: PreparedBatch, batch: Any) -> None:
         """`batch` is the prepared one, cast or moved by us and so with the same labels."""

@@ -1,3 +1,4 @@
+import gc
 import os
 import time
 
@@ -10,6 +11,8 @@ from torch.utils.data import DistributedSampler
 from lightning_devmove import (
     BatchTransfer,
     BinaryTask,
+    ExactLoss,
+    LossScaleGuard,
     MulticlassTask,
     TransferMonitor,
     gather_losses,
@@ -22,6 +25,7 @@ from ..models import Net, assert_same_weights, chunks, loader, make_rows, train_
 from ..processes import run_ranks
 from ..test_collector import LOADERS, collect
 from ..test_differential import check_a_random_mix
+from ..test_letting_go import Plain
 from ..test_multitask import Small, as_loader
 from ..test_scores import close_to, expected_figures
 from ..test_simulated_device import Choosy, WithHooks
@@ -82,6 +86,33 @@ def test_selecting_slices_hooks_and_the_bar_need_no_sync(kind):
     weights, losses = train_plainly(chunks(ROWS, 4))
     assert_same_weights(weights_of(model), weights)
     assert shown[1] == pytest.approx(losses[0]) and shown[3:] == pytest.approx(losses[1:-2])
+
+
+class Counting(Plain):
+    def training_step(self, batch):
+        return {"loss": super().training_step(batch), "sample_size": batch["x"].gt(0).sum()}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("accumulation", [1, 3])
+@pytest.mark.parametrize(("kind", "callback"), [(Net, BatchTransfer), (Counting, ExactLoss)])
+def test_a_fit_leaves_no_pinned_memory_for_a_forked_worker_to_free(kind, callback, accumulation):
+    options = {"accumulate_grad_batches": accumulation, "enable_progress_bar": True}
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        make_trainer(
+            accelerator="cuda",
+            precision="16-mixed",
+            callbacks=[callback(), LossScaleGuard()],
+            **options,
+        ).fit(kind(), loader(ROWS, 4, pin_memory=True, num_workers=1))
+        gc.collect()
+        tensors = [found for found in gc.garbage if type(found) is torch.Tensor]
+        assert tensors and [tensor for tensor in tensors if tensor.is_pinned()] == []
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_an_edit_through_data_is_an_error():

@@ -1,3 +1,4 @@
+import doctest
 import io
 
 import lightning as L
@@ -9,7 +10,6 @@ from torch.utils.data import DataLoader
 from lightning_devmove import BatchTransfer, move_to_cpu, move_to_cuda, move_to_device
 from lightning_devmove.batches import pinning
 from lightning_devmove.batches.streams import SideStream
-from lightning_devmove.trainer import pipeline
 
 from ..helpers import make_trainer
 from ..tensor_kinds import (
@@ -57,9 +57,9 @@ def test_a_few_tensors_go_directly():
 
 @pytest.mark.usefixtures("many_threads")
 def test_large_pageable_tensors_are_pinned_first_and_arrive_as_with_to():
-    images = torch.rand(9, 3, 301, 303)
+    images = torch.rand(17, 3, 301, 303)
     batch = [images, images.to(memory_format=torch.channels_last), images[:, 1:, ::2].mT]
-    batch += images > 0.5, images[:1].expand(2, -1, -1, -1), images.cfloat().conj()
+    batch += images > 0.5, images[:1].expand(5, -1, -1, -1), images.cfloat().conj()
     assert all("Pinned" in name for name in copies_to_the_gpu(lambda: move_to_cuda(batch)))
     for tensor, moved in zip(batch, move_to_cuda(batch), strict=True):
         torch.testing.assert_close(moved, tensor.cuda(), rtol=0, atol=0, check_stride=True)
@@ -67,7 +67,7 @@ def test_large_pageable_tensors_are_pinned_first_and_arrive_as_with_to():
 
 @pytest.mark.usefixtures("many_threads")
 def test_a_pinned_copy_does_not_wait_and_its_source_may_be_refilled(monkeypatch):
-    values, busy = torch.zeros(1 << 19), torch.cuda.Event()
+    values, busy = torch.zeros(1 << 20), torch.cuda.Event()
     torch.cuda._sleep(50 * ABOUT_10_MS)
     warm = [move_to_cuda(values) for _ in range(8)]  # allocating may wait for the device
     del warm
@@ -127,6 +127,12 @@ def test_staging_memory_is_not_reused_while_its_copy_waits():
     torch.cuda._sleep(10 * ABOUT_10_MS)
     moved = [move_to_cuda([torch.full((9 * k,), n) for k in range(1, 30)]) for n in range(100)]
     assert all((tensor == n).all() for n, batch in enumerate(moved) for tensor in batch)
+
+
+def test_the_example_that_is_skipped_without_a_gpu():
+    source = move_to_cuda.__doc__.replace("# doctest: +SKIP", "")
+    example = doctest.DocTestParser().get_doctest(source, {}, "move_to_cuda", None, 0)
+    assert doctest.DocTestRunner().run(example) == (0, 3)
 
 
 def test_a_copy_to_the_host_is_ready_on_return():
@@ -218,7 +224,6 @@ def numbered_in_a_worker(number):
 @pytest.mark.parametrize("slow", ["copy", "compute"])
 @pytest.mark.parametrize("pin_memory", [False, True])
 def test_the_default_prefetch_for_loaders_with_workers_has_no_race(slow, pin_memory, monkeypatch):
-    monkeypatch.setattr(pipeline, "PREFETCH_WITH_WORKERS", 1)
     run, staged = SideStream.run, []
 
     def slowly(work):

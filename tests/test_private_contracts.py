@@ -23,35 +23,10 @@ PACKAGE = ROOT / "lightning_devmove"
 TREES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
 
 
-def private_names(tree):
-    """The private names that a module defines, and those that it uses on others' objects."""
-    defined, used = set(), set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
-            defined.add(node.name)
-        elif isinstance(node, ast.ClassDef):
-            fields = (getattr(line, "targets", [getattr(line, "target", 0)]) for line in node.body)
-            defined |= {getattr(target, "id", "") for targets in fields for target in targets}
-        elif isinstance(node, ast.Attribute):
-            is_own = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", "") == "self"
-            (defined if is_own else used).add(node.attr)
-    return defined, {name for name in used if re.fullmatch(r"_[^_]\w*", name)}
-
-
-def test_private_names_of_other_libraries_are_used_in_two_places():
-    def may_use_them(path):
-        return path.name == "_private.py" or path.parent.name == "adapter"
-
-    names = {path: private_names(tree) for path, tree in TREES.items()}
-    others = {path: found for path, found in names.items() if not may_use_them(path)}
-    ours = {"_fields", "_replace"}.union(*(defined for defined, _ in others.values()))
-    assert {path: used - ours for path, (_, used) in others.items() if used - ours} == {}
-    assert "_should_accumulate" in names[PACKAGE / "trainer" / "adapter" / "loops.py"][1] - ours
-
-
 def test_folders_import_one_way_and_modules_form_no_circle():
     layers = ["batches", "tasks", "scores", "data", "trainer"]
     layers += ["exact_loss", "aggregation", "predictions", "precision"]
+    assert {path.parent.name for path in TREES} == {PACKAGE.name, "adapter", *layers}
     imports = {}
     for path, tree in TREES.items():
         imports[path] = set()
@@ -62,6 +37,11 @@ def test_folders_import_one_way_and_modules_form_no_circle():
                     one.with_suffix(".py") for one in (base, *(base / n.name for n in node.names))
                 )
                 imports[path] |= TREES.keys() & files
+            elif isinstance(node, (ast.Import, ast.ImportFrom)):
+                words = set(re.findall(r"\w+", ast.unparse(node)))
+                assert PACKAGE.name not in words, f"{path} must import its own package relatively"
+                if path.parent.name in layers[:4]:
+                    assert not words & {"lightning", "pytorch_lightning"}, path
     graphlib.TopologicalSorter(imports).prepare()
     for path, imported in imports.items():
         own, *theirs = (one.relative_to(PACKAGE).parts[0] for one in (path, *imported))

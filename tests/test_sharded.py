@@ -1,5 +1,8 @@
 """The mixin under FSDP and FSDP2, as far as a CPU allows."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -156,6 +159,7 @@ def test_on_two_ranks(check):
 def test_learnt_weights_load_with_or_without_sharding():
     plainly, sharded = UncertaintyWeighting("ab"), UncertaintyWeighting("ab")
     sharded._make_shardable()
+    sharded = pickle.loads(pickle.dumps(copy.deepcopy(sharded)))
     for value, (source, target) in enumerate([(plainly, sharded), (sharded, plainly)], 1):
         nn.init.constant_(source.log_variances[1], value)
         target.load_state_dict(source.state_dict())

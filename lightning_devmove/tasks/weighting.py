@@ -40,6 +40,7 @@ class UncertaintyWeighting(nn.Module):
         # One parameter each: in a vector, an idle task's entry would get a zero gradient, and
         # with it the optimizer's decay and momentum.
         self.log_variances = nn.ParameterList(nn.Parameter(torch.zeros(())) for _ in self._numbers)
+        self.register_load_state_dict_pre_hook(_fit_stored_shapes)
 
     def forward(self, shares: LossShares) -> Tensor:
         """Combine the tasks' losses by their learnt weights.
@@ -73,9 +74,10 @@ class UncertaintyWeighting(nn.Module):
             if not parameter.ndim:
                 parameter.data = parameter.data.view(1)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        for name, parameter in self.named_parameters():
-            stored = state.get(prefix + name)
-            if isinstance(stored, Tensor) and not stored.ndim and parameter.ndim:
-                state[prefix + name] = stored.view(1)
-        super()._load_from_state_dict(state, prefix, *args)
+
+def _fit_stored_shapes(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A state that was saved without sharding loads into parameters that were made shardable."""
+    for name, parameter in module.named_parameters():
+        stored = state.get(prefix + name)
+        if isinstance(stored, Tensor) and not stored.ndim and parameter.ndim:
+            state[prefix + name] = stored.view(1)

@@ -311,7 +311,7 @@ def test_a_key_that_the_user_logs_is_the_users_alone():
 
     model = Logging()
     trainer, log = fit_and_read_the_log(model, Reader())
-    assert seen == [-1, -1] and trainer.progress_bar_metrics.get("val/loss") is None
+    assert seen == [-1, -1] and "val/loss" not in trainer.progress_bar_metrics
     assert [log[key].dropna().tolist() for key in ("train/loss", "val/loss")] == [[-1] * 3, [-1]]
     assert log["train/loss_epoch"].count() == 1 and log["train/loss_epoch"].max() > 0
     assert model.task_scores["val"].figures["loss"] > 0 and log["val/tox/loss"].max() > 0

@@ -169,7 +169,10 @@ def test_what_has_weight_zero_gets_no_backward_and_cannot_spoil_the_loss(layout)
     gathered = gather_losses(tasks, outputs, batch)
     gathered.loss.backward()
     torch.testing.assert_close(gathered.loss, F.mse_loss(good, label))
-    assert bad.grad is None or not bad.grad.any()
+    if layout == "columns":  # they share one output
+        assert bad.grad.tolist() == [0] * 4
+    else:
+        assert bad.grad is None
     assert [*gathered.losses.values()][-1].isnan()
     (found,) = make_trainer().validate(Small(tasks, lambda *_: outputs), as_loader(batch))
     assert found["val/loss"] == pytest.approx(gathered.loss.item())

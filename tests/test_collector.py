@@ -182,7 +182,7 @@ def predict_and_die(folder):
 
 def test_a_killed_run_looks_unfinished_and_destroys_nothing(tmp_path):
     collect(LOADERS["plain"], tmp_path)
-    run_ranks(1, predict_and_die, tmp_path, may_fail=True)
+    assert run_ranks(1, predict_and_die, tmp_path, may_fail=True) == ["no result"]  # no error
     (unfinished,) = tmp_path.glob(".*")
     assert list(unfinished.rglob("*.parquet"))
     with pytest.raises(FileNotFoundError, match="no finished"):

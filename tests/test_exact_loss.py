@@ -132,7 +132,8 @@ def test_a_step_without_a_count_leaves_the_optimizer_alone(precision, fused):
         model.configure_optimizers = lambda: torch.optim.AdamW(model.parameters(), 0.1, fused=fused)
         batches = make_batches(*counts, dtype=torch.float32)
         trainer = fit(model, batches, 2, **PRECISIONS[precision][0]())
-        assert trainer.scaler is None or trainer.scaler.get_scale() in (128, 1024)
+        if precision != "32-true":  # no step has passed for an overflow
+            assert trainer.scaler.get_scale() == (1024 if precision == "16-mixed" else 128)
         return weights_of(model)
 
     assert torch.equal(weights(3, 5, 0, 0, None, 0, 0, None), weights(3, 5))

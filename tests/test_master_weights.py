@@ -342,7 +342,10 @@ def test_a_checkpoint_holds_the_master_weights(weights_only):
     fit(model, batches, callbacks=[save])
     assert_same(Model.load_from_checkpoint("a").net, expected)
     state = torch.load("a", weights_only=True).get("MasterWeightsPrecision")
-    assert weights_only or (state["version"], state["scaler"]["scale"]) == (1, 128)
+    if weights_only:
+        assert state is None
+    else:
+        assert (state["version"], state["scaler"]["scale"]) == (1, 128)
 
 
 def test_a_checkpoint_of_another_format_is_refused():

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import lightning as L
@@ -268,6 +268,15 @@ class Stopping(L.Callback):
         trainer.save_checkpoint("stopped.ckpt")
 
 
+@contextmanager
+def stopping(how, batches):
+    """The run must stop in that way, and leave no earlier run's checkpoint to resume from."""
+    Path("stopped.ckpt").unlink(missing_ok=True)
+    error = {"error": MemoryError, "signal": SystemExit}.get(how)
+    with pytest.raises(error) if error else nullcontext():
+        yield Stopping(how, batches)
+
+
 @pytest.mark.parametrize("how", ["time", "signal", "error", "validation"])
 @pytest.mark.parametrize("kind", [Plain, AsksForSteps, Mixed])
 @pytest.mark.parametrize("accumulation", [1, 3])
@@ -276,8 +285,8 @@ def test_a_run_stopped_anywhere_resumes_to_the_unbroken_runs_weights(how, kind, 
     options |= {"validates": True, "val_check_interval": 1} if how == "validation" else {}
     whole, _ = fit(kind, make_mixer(temperature=5), **options)
     for batches in (1, 3, 5, 7, 8, 10, 15):
-        with suppress(MemoryError, SystemExit):
-            fit(kind, make_mixer(temperature=5), callbacks=[Stopping(how, batches)], **options)
+        with stopping(how, batches) as callback:
+            fit(kind, make_mixer(temperature=5), callbacks=[callback], **options)
         resumed, trainer = fit(kind, make_mixer(temperature=5), "stopped.ckpt", **options)
         assert resumed.seen == whole.seen[-len(resumed.seen) :] and trainer.current_epoch == 2
         assert torch.equal(resumed.weights(), whole.weights()), batches
@@ -305,8 +314,8 @@ def test_a_resume_under_an_accumulation_schedule():
         return fit(Mixed, make_mixer(), path, callbacks=[schedule, *callbacks])[0]
 
     for how, batches in (("time", 13), ("time", 11), ("error", 4)):
-        with suppress(MemoryError):
-            run(None, Stopping(how, batches))
+        with stopping(how, batches) as callback:
+            run(None, callback)
         assert torch.equal(run("stopped.ckpt").weights(), run().weights())
 
 

@@ -122,6 +122,7 @@ def test_a_head_may_run_on_the_labelled_positions_alone(task, batch, selected):
     for model in models:
         make_trainer().fit(model, as_loader(batch))
     torch.testing.assert_close(weights_of(models[0]), weights_of(models[1]))
+    assert list(results[0].golds) == list(results[1].golds) != []
     for name, golds in results[1].golds.items():
         torch.testing.assert_close(*(result.probs[name][golds != -100] for result in results))
     make_trainer().predict(models[0], as_loader(batch))

@@ -107,7 +107,7 @@ def check_random_shards(seed, ranks):
     if has_tasks:
         weights, expected = train_plainly([rows for step in steps if (rows := joined(step))])
         assert_same_weights(weights_of(model), weights)
-        assert not expected or list(losses.by_step.values())[-1] == pytest.approx(expected[-1])
+        assert list(losses.by_step.values())[-1:] == pytest.approx(expected[-1:])
     else:
         plain.assert_exact(model, steps)
 
@@ -139,6 +139,8 @@ def half_precision_with_a_scaler():
 class Skipping(Net):
     """Its step, or a hook, gives None for the batches that say so."""
 
+    with_outputs = ()
+
     def training_step(self, batch):
         if batch["skip"] == "before":
             return None
@@ -150,7 +152,10 @@ class Skipping(Net):
         return None if batch["skip"] == "hook" else batch
 
     def on_train_batch_end(self, outputs, batch, index):
-        assert bool(outputs) == (not batch["skip"]) or self.trainer.world_size == 1 or index
+        if self.trainer.world_size > 1:  # alone, a process does not run its dummy batches
+            assert bool(outputs) == (not batch["skip"])
+        if outputs:
+            self.with_outputs = [*self.with_outputs, index]
 
 
 def skippable(rows, skip=""):
@@ -168,6 +173,7 @@ def test_a_none_at_either_end_of_a_window_loses_no_step(options, skip):
     model = Skipping(dtype=torch.float32)
     model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), 0.1)
     make_trainer(accumulate_grad_batches=2, **options()).fit(model, as_loader(batches, list))
+    assert model.with_outputs == [0, 3, 4]
     expected = Net(dtype=torch.float32)
     expected.configure_optimizers = lambda: torch.optim.SGD(expected.parameters(), 0.1)
     make_trainer().fit(expected, loader(rows, 4))

@@ -65,6 +65,7 @@ class TaskTraining:
 
     def begin_batch(self, prepared: PreparedBatch, is_weighed_elsewhere: bool) -> None:
         """At a step's first, look ahead for the others' counts."""
+        self.end_batch()  # no hook has, while the Tuner has the callbacks away
         trainer, slots = self._trainer, len(self._tasks())
         accumulation = trainer.accumulate_grad_batches
         if accumulation == 1 or loops.skips_backward(trainer) or is_weighed_elsewhere:

@@ -15,7 +15,7 @@ from ..tasks.extras import whole_extras
 from ..tasks.labels import any_below
 from ..tasks.losses import TaskLosses
 from ..tasks.task import Task
-from ..tasks.tensors import at_least_float32, is_present, plain
+from ..tasks.tensors import is_present
 from .arrays import concatenate, exact_array
 from .table import Column, Ragged, Table
 
@@ -58,13 +58,7 @@ def labelled_rows(
 
 
 def all_rows(task: Task, output: Any, batch: Any, with_probs: bool) -> Table:
-    aligned = (
-        task.align(torch.atleast_1d(plain(output)), None) if isinstance(output, Tensor) else None
-    )
-    if aligned is None:
-        found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else repr(output)
-        raise task.error(f"the output must be a tensor with one entry for each row. Found {found}.")
-    aligned = at_least_float32(aligned.detach())
+    aligned = task._aligned_without_labels(output).detach()
     if task._is_by_row:
         extras = whole_extras(task, batch, task._decode_keywords)
         return _by_row(task, preds=task._decoded(aligned, extras))

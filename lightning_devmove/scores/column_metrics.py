@@ -127,7 +127,7 @@ class ColumnMetrics:
         except torch.OutOfMemoryError:
             raise
         except (ValueError, RuntimeError, IndexError, TypeError, AttributeError) as error:
-            raise unsuited_metric(self._task, self._name, preds, golds, error) from error
+            raise unsuited_metric(self._task, self._name, preds, golds, keywords, error) from error
         self._updated.add(column)
         if self._is_lent:
             # One checked update shows that the metric suits the task, whose labels are checked.

@@ -81,7 +81,7 @@ class FunctionMetrics:
             is_constant = isinstance(golds, np.ndarray) and (golds == golds[0]).all()
             if is_constant and isinstance(error, ValueError):  # as for an AUROC of one class
                 return None
-            raise unsuited_metric(self._task, self._name, probs, golds, error) from error
+            raise unsuited_metric(self._task, self._name, probs, golds, keywords, error) from error
 
 
 def _on_host(items: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
 
@@ -153,7 +154,9 @@ def classes_to_pad_to(metric: Metric) -> int:
     return max(getattr(part, "num_classes", None) or 0 for part in parts)
 
 
-def unsuited_metric(task: Task, name: str, preds: Any, golds: Any, error: Exception) -> ValueError:
+def unsuited_metric(
+    task: Task, name: str, preds: Any, golds: Any, keywords: Mapping[str, Any], error: Exception
+) -> ValueError:
     def shape(items: Any) -> str:
         return str(list(items.shape)) if hasattr(items, "shape") else f"(a list of {len(items)})"
 
@@ -161,9 +164,20 @@ def unsuited_metric(task: Task, name: str, preds: Any, golds: Any, error: Except
         given = f"predictions {shape(preds)} and golds {shape(golds)}, the labelled rows"
     else:
         given = f"probabilities {shape(preds)} and labels {shape(golds)}, one column's entries"
-    if task._takes_several_outputs and preds.ndim > golds.ndim:
-        given += "; override `predictions` to pick one of each label's outputs"
-    return task.error(f"metric {name!r} must accept {given}. It raised: {error}")
+    if keywords:
+        given += ", with " + " and ".join(f"{key} {shape(one)}" for key, one in keywords.items())
+    hint = ""
+    if lists := [key for key, one in keywords.items() if isinstance(one, list)]:
+        hint = f" If it needs {lists[0]} as numbers, give that field as a tensor."
+    elif not task._is_by_row and preds.ndim > golds.ndim:
+        if task._takes_several_outputs:
+            hint = " To pick one of each label's outputs, override `predictions`."
+        elif not is_built_in(type(task).predictions):
+            hint = (
+                " Only metrics that count hits get your `predictions`, so pass a function that "
+                "makes them from the probabilities."
+            )
+    return task.error(f"metric {name!r} must accept {given}.{hint} It raised: {error}")
 
 
 def parts_of(metric: Any) -> list[Metric]:

@@ -20,6 +20,7 @@ from .count import Count, CountLike
 from .keywords import keywords_of
 from .loss_objects import as_wide_as
 from .shapes import Shape
+from .tensors import at_least_float32, plain
 
 PathLike = str | int | tuple[str | int, ...]
 RowMarker = Callable[[Any], Any]
@@ -169,7 +170,9 @@ class Task(RemembersArguments):
 
     @built_in
     def probabilities(self, output: Tensor) -> Tensor:
-        """Turn raw outputs into what metrics and collected predictions see in their place.
+        """Turn raw outputs into probabilities, or into estimates of the label before any `scale`.
+
+        Override it for a kind of your own. To convert a model's outputs, call `postprocess`.
 
         Args:
             output: Raw outputs, in the order of dimensions that `align` gives.
@@ -212,6 +215,31 @@ class Task(RemembersArguments):
             `output` with `shape` as its leading dimensions, or None if it does not fit.
         """
         return output if shape is None or output.shape[: len(shape)] == shape else None
+
+    def postprocess(self, output: Tensor) -> Tensor:
+        """Turn what `forward` returned into probabilities, or into values in the label's units.
+
+        This is for serving: it needs no label and no Trainer, and can be compiled and exported.
+
+        Args:
+            output: This task's raw output, with its rows first.
+
+        Returns:
+            What `PredictionCollector` keeps as `probs` in predict, in float32, or with `scale` in
+            float64. Classes and the components of vectors are in the last dimension.
+
+        Example:
+            >>> import torch
+            >>> from lightning_devmove import RegressionTask
+            >>> RegressionTask("year", scale=(2000, 10)).postprocess(torch.tensor([[1.0], [2.5]]))
+            tensor([2010., 2025.], dtype=torch.float64)
+        """
+        if self._is_by_row or not self._has_labels:
+            raise self.error(
+                f"a {type(self).__name__} has no probabilities. Use the output as it is, or call "
+                "the task's decode function on it."
+            )
+        return self._reported(self._aligned_without_labels(output))
 
     @property
     def weight(self) -> float | Sequence[float]:
@@ -410,6 +438,16 @@ class Task(RemembersArguments):
     @cached_property
     def _decode_keywords(self) -> set[str]:
         return keywords_of(self.decode, positional=1)
+
+    def _aligned_without_labels(self, output: Any) -> Tensor:
+        is_tensor = isinstance(output, Tensor)
+        aligned = self.align(torch.atleast_1d(plain(output)), None) if is_tensor else None
+        if aligned is None:
+            found = f"shape {list(output.shape)}" if is_tensor else repr(output)
+            raise self.error(
+                f"the output must be a tensor with one entry for each row. Found {found}."
+            )
+        return at_least_float32(aligned)
 
     def _reported(self, output: Tensor, pick: Pick | None = None) -> Tensor:
         """The probabilities of entries, given with their `pick`, or else of whole rows."""

@@ -19,7 +19,7 @@ _TAIL_START = 23.0
 
 
 def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if kind_of(device) == "mps" else torch.float64
+    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def operation_name(func: Callable[..., Any]) -> str:
@@ -105,6 +105,8 @@ class Constant:
         self._placed: Tensor | None = None
 
     def like(self, output: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # a traced tensor must not outlive its trace
+            return self.host.to(output.device, output.dtype)
         placed = self._placed
         if placed is None or placed.dtype is not output.dtype or placed.device != output.device:
             # Made in inference mode, as in `Trainer.validate`, it could not be used in training.

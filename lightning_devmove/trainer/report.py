@@ -208,15 +208,25 @@ class Report:
         return [key for key in keys if key not in users]
 
     def _warn_of_nan_step(self, losses_on_host: Mapping[str, Tensor]) -> None:
-        if math.isnan(losses_on_host[_STEP_LOSS]):
+        if not math.isfinite(losses_on_host[_STEP_LOSS]):
             by_task = zip(self._tasks().tasks, self._step_keys[1:])
-            self._warn_of_nan_loss(t.name for t, key in by_task if losses_on_host[key].isnan())
+            self._warn_of_first_bad_loss({t.name: float(losses_on_host[key]) for t, key in by_task})
 
-    def _warn_of_nan_loss(self, task_names: Iterable[str]) -> None:
-        names = [repr(name) for name in task_names]
-        if names and self._not_yet_said("loss", ["NaN"]):
+    def _warn_of_first_bad_loss(self, losses: Mapping[str, float]) -> None:
+        """An infinite loss makes the later ones NaN, and has other causes."""
+        infinite = [repr(name) for name, loss in losses.items() if math.isinf(loss)]
+        undefined = [repr(name) for name, loss in losses.items() if math.isnan(loss)]
+        if not (infinite or undefined) or not self._not_yet_said("loss", ["not finite"]):
+            return
+        if infinite:
             rank_zero_warn(
-                f"The loss is NaN for these tasks: {_listed(names)}. One likely cause is a NaN "
+                f"The loss is infinite for these tasks: {_listed(infinite)}. Likely causes are a "
+                "label to which the output gives no chance, as when a CTC target is too long for "
+                "its frames, a very large label, and an overflow in float16."
+            )
+        else:
+            rank_zero_warn(
+                f"The loss is NaN for these tasks: {_listed(undefined)}. One likely cause is a NaN "
                 "among the inputs, which `describe_batch` marks. In an unlabelled row that leaves "
                 "the loss finite, but backward makes every weight NaN. Fill it in, or run the "
                 "model on `self.active[name].select(inputs)`. Others are a learning rate that is "
@@ -224,12 +234,9 @@ class Report:
             )
 
     def _warn_of_nan(self, stage: str, scores: Scores) -> None:
-        if math.isnan(scores.figures.get("loss", 0)):
-            self._warn_of_nan_loss(
-                name
-                for name in self._tasks().names
-                if scores.rows[name]["labels"] and math.isnan(scores.rows[name]["loss"])
-            )
+        if not math.isfinite(scores.figures.get("loss", 0)):
+            rows = {name: scores.rows[name] for name in self._tasks().names}
+            self._warn_of_first_bad_loss({n: r["loss"] for n, r in rows.items() if r["labels"]})
         if keys := self._not_yet_said("undefined", (f"{stage}/{key}" for key in scores.undefined)):
             rank_zero_warn(
                 f"Undefined, for lack of labels or of one of their classes: {keys}. These are "

@@ -60,7 +60,8 @@ def test_large_pageable_tensors_are_pinned_first_and_arrive_as_with_to():
     images = torch.rand(17, 3, 301, 303)
     batch = [images, images.to(memory_format=torch.channels_last), images[:, 1:, ::2].mT]
     batch += images > 0.5, images[:1].expand(5, -1, -1, -1), images.cfloat().conj()
-    assert all("Pinned" in name for name in copies_to_the_gpu(lambda: move_to_cuda(batch)))
+    names = copies_to_the_gpu(lambda: move_to_cuda(batch))
+    assert len(names) >= len(batch) and all("Pinned" in name for name in names)
     for tensor, moved in zip(batch, move_to_cuda(batch), strict=True):
         torch.testing.assert_close(moved, tensor.cuda(), rtol=0, atol=0, check_stride=True)
 

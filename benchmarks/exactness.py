@@ -20,7 +20,8 @@ from lightning_devmove import BinaryTask, MultiTaskMixin, RegressionTask
 from .tasks import Plain
 from .timing import QUIET, print_table, start
 
-BATCH, ACCUMULATION, SEEDS, EPOCHS = 8, 16, 3, 5
+BATCH, STEP_ROWS, SEEDS, EPOCHS = 8, 128, 3, 5
+BATCH_SIZES = 8, 32, 64
 
 
 def column_losses(output, label, is_binary):
@@ -72,29 +73,35 @@ def true_score(output, label, is_binary):
     return statistics.mean(scores)
 
 
-def measure(model_type, inputs, labels, is_binary, seed):
+def fit_options(batch_size):
+    return {**QUIET, "accelerator": "cpu", "accumulate_grad_batches": STEP_ROWS // batch_size}
+
+
+def gradient_error(model_type, inputs, labels, is_binary, seed, batch_size):
+    """Of the first step, relative to one big batch."""
+    L.seed_everything(seed, verbose=False)
+    step = torch.randperm(len(inputs))[:STEP_ROWS]
+    model = model_type(labels.shape[1], is_binary)
+    column_losses(model({"x": inputs[step]}), labels[step], is_binary).backward()
+    true_gradient = flat_gradient(model)
+    loader = DataLoader(StackDataset(x=inputs[step], y=labels[step]), batch_size)
+    L.Trainer(**fit_options(batch_size)).fit(model, loader)
+    return ((model.gradient - true_gradient).norm() / true_gradient.norm()).item()
+
+
+def train_and_test(model_type, inputs, labels, is_binary, seed):
+    """The errors of the logged loss and score, and the true score."""
     L.seed_everything(seed, verbose=False)
     train, test = torch.randperm(len(inputs)).split(len(inputs) * 4 // 5)[:2]
     loaders = [DataLoader(StackDataset(x=inputs[r], y=labels[r]), BATCH) for r in (train, test)]
-    options = {**QUIET, "accelerator": "cpu", "accumulate_grad_batches": ACCUMULATION}
-    model, step = model_type(labels.shape[1], is_binary), train[: BATCH * ACCUMULATION]
-    column_losses(model({"x": inputs[step]}), labels[step], is_binary).backward()
-    true_gradient = flat_gradient(model)
-    L.Trainer(**options, max_steps=1).fit(model, loaders[0])
-    gradient_error = (model.gradient - true_gradient).norm() / true_gradient.norm()
-
-    trainer = L.Trainer(**options | {"max_epochs": EPOCHS})
+    model = model_type(labels.shape[1], is_binary)
+    trainer = L.Trainer(**fit_options(BATCH) | {"max_epochs": EPOCHS})
     trainer.fit(model, loaders[0])
     (logged,) = trainer.test(model, loaders[1], verbose=False)
     output = model({"x": inputs[test]}).detach()
     loss_error = abs(logged["test/loss"] / column_losses(output, labels[test], is_binary) - 1)
     score = true_score(output, labels[test], is_binary)
-    return (
-        gradient_error.item(),
-        loss_error.item(),
-        abs(logged.get("test/score", np.nan) - score),
-        score,
-    )
+    return loss_error.item(), abs(logged.get("test/score", np.nan) - score), score
 
 
 def load(path, rows, columns, is_binary):
@@ -126,18 +133,18 @@ if __name__ == "__main__":
         "ADME (R2)": load(arguments.adme, 3521, 6, False),
         "ToxCast (AUROC)": load(arguments.toxcast, 8597, 617, True),
     }
-    rows = []
+    gradients, scores = [], []
     for name, data in sets.items():
-        for label, model_type in (("stock", Stock), ("ours", Ours)):
-            runs = np.array([measure(model_type, *data, seed) for seed in range(SEEDS)])
-            errors = ["" if np.isnan(error) else f"{error:.2g}" for error in runs[:, :3].mean(0)]
-            rows.append([name, label, *errors, ", ".join(f"{score:.3f}" for score in runs[:, 3])])
-    header = [
-        "Data",
-        "Code",
-        "Gradient error",
-        "Logged loss error",
-        "Logged score error",
-        "Test score by seed",
-    ]
-    print_table(f"Batches of {BATCH}, {ACCUMULATION} to a step", header, rows)
+        for code, model_type in (("stock", Stock), ("ours", Ours)):
+            errors = [
+                np.mean([gradient_error(model_type, *data, seed, size) for seed in range(SEEDS)])
+                for size in BATCH_SIZES
+            ]
+            gradients.append([name, code, *(f"{error:.2g}" for error in errors)])
+            runs = np.array([train_and_test(model_type, *data, seed) for seed in range(SEEDS)])
+            errors = ["" if np.isnan(error) else f"{error:.2g}" for error in runs[:, :2].mean(0)]
+            scores.append([name, code, *errors, ", ".join(f"{score:.3f}" for score in runs[:, 2])])
+    header = ["Data", "Code", *(f"Batches of {size}" for size in BATCH_SIZES)]
+    print_table(f"Gradient error in a step of {STEP_ROWS} rows", header, gradients)
+    header = ["Data", "Code", "Logged loss error", "Logged score error", "Test score by seed"]
+    print_table(f"After {EPOCHS} epochs in batches of {BATCH}", header, scores)

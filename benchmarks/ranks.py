@@ -107,7 +107,7 @@ def epoch_end(ranks=256, rows_a_rank=1000):
             def merge(board=board, sent=sent):
                 board.scores([pickle.loads(sent) for _ in range(ranks)])
 
-            seconds = compare({"merge": merge}, rounds=1)["merge"]
+            seconds = compare({"merge": merge}, rounds=3)["merge"]
             rows[-1].append(f"{len(sent) * ranks / 2**20:.3g} MiB, {show_time(seconds)}")
     header = ["Columns", "Losses alone", "With accuracy", "With AUROC"]
     print_table(f"An epoch's end on rank 0 of {ranks}, {rows_a_rank:,} rows each", header, rows)

@@ -2,7 +2,6 @@
 
 import resource
 import statistics
-import time
 from functools import partial
 
 import lightning as L
@@ -20,7 +19,7 @@ from lightning_devmove import (
 from .batches import make_batches, peers
 from .timing import QUIET, compare, print_table, show_time, start
 
-CPU, META = torch.device("cpu"), torch.device("meta")
+CPU = torch.device("cpu")
 
 
 def against_peers(title, contenders_for, batches, wait=lambda: None):
@@ -45,16 +44,18 @@ def applying(batch):
     return {"ours": lambda: apply_to_sample(same, batch), **peers(batch, same)}
 
 
-def moving(batch, device=CPU):
-    ours = partial(move_to_device, batch, device)
-    return {"ours": ours, **peers(batch, lambda tensor: tensor.to(device), device)}
+def moving(batch):
+    ours = partial(move_to_device, batch, CPU)
+    return {"ours": ours, **peers(batch, lambda tensor: tensor.to(CPU), CPU)}
 
 
 def casting(batch):
+    """These paths keep no float from the cast, since the peers cannot."""
     plugin = HalfPrecision("bf16-true")
     paths = {"keep_on_host": ["**.src_lengths"], "keep_dtype": ["1.*.id"]}
     return {
         "ours": partial(move_to_device, batch, CPU, dtype=torch.bfloat16, **paths),
+        **peers(batch, lambda tensor: tensor.bfloat16() if tensor.is_floating_point() else tensor),
         "Lightning": lambda: L.fabric.utilities.move_data_to_device(
             plugin.convert_input(batch), CPU
         ),
@@ -118,11 +119,9 @@ def growth():
     rows = []
     for leaves in (1_000, 10_000, 100_000):
         batch = [{"a": torch.ones(2), "b": torch.ones(2)} for _ in range(leaves // 2)]
-        began = time.perf_counter()
-        move_to_device(batch, CPU, dtype=torch.bfloat16, keep_dtype=["*.b"])
-        rows.append(
-            [f"{leaves:,} leaves", f"{show_time((time.perf_counter() - began) / leaves)} a leaf"]
-        )
+        cast = partial(move_to_device, batch, CPU, dtype=torch.bfloat16, keep_dtype=["*.b"])
+        seconds = compare({"": cast}, rounds=5)[""]
+        rows.append([f"{leaves:,} leaves", f"{show_time(seconds / leaves)} a leaf"])
     for steps in (1_000, 10_000):
         fit(Tiny, lambda: [BatchTransfer(keep_dtype=["1"])], steps)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
@@ -137,9 +136,5 @@ if __name__ == "__main__":
     against_peers("apply_to_sample", applying, batches)
     against_peers("move_to_device with nothing to move", moving, batches)
     against_peers("With paths and a cast to bfloat16", casting, batches)
-    few = {name: batches[name] for name in ("(x, y) pair", "translation", "text with strings")}
-    against_peers(
-        "The host's share of a move, on the meta device", partial(moving, device=META), few
-    )
     overflow_check()
     trainer_overhead()

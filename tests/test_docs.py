@@ -4,8 +4,10 @@ A `text` block straight after a Python block is what that one prints last, after
 In it, `...` stands for any text.
 """
 
+import ast
 import doctest
 import re
+import subprocess
 import sys
 import types
 
@@ -35,6 +37,22 @@ def test_the_code_runs_and_prints_what_the_page_shows(page, monkeypatch, capsys)
         if shown:
             matches = doctest.OutputChecker().check_output("..." + shown, printed, LOOSELY)
             assert matches, f"{where} printed:\n{printed}"
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLES[page]], ids=name_of)
+def test_whatever_a_page_defines_is_used(page):
+    tree = ast.parse("\n".join(code for code, _ in EXAMPLES[page]))
+    defined = {node.name for node in tree.body if isinstance(node, (ast.ClassDef, ast.FunctionDef))}
+    assert defined - {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} == set()
+
+
+def test_the_script_makes_every_picture(tmp_path):
+    script = ROOT / "docs" / "make_images.py"
+    subprocess.run([sys.executable, script, tmp_path / "images"], check=True, timeout=120)
+    made, kept = (
+        {file.name for file in (f / "images").iterdir()} for f in (tmp_path, script.parent)
+    )
+    assert made == kept
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

@@ -82,7 +82,7 @@ def costs():
         size = sum(parameter.numel() for parameter in Plain(*widths).parameters())
         times = show_time(ours / steps), f"{min(by_hand) / ours:.2f}x"
         rows.append([name, tasks, f"{size:,}", *times, f"{peaks[0]:.0f}", f"{min(peaks[1:]):.0f}"])
-    header = ["Method", "Tasks", "Parameters", "Step", "Against it", "Peak MiB", "By hand"]
+    header = ["Method", "Tasks", "Parameters", "Step", "Against TorchJD", "Peak MiB", "TorchJD's"]
     print_table("A step, against the better of TorchJD's two ways by hand", header, rows)
 
 

@@ -4,8 +4,6 @@ python -m benchmarks.exact_loss [--device cuda]
 """
 
 import argparse
-import ctypes
-import platform
 import statistics
 import threading
 import time
@@ -18,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from lightning_devmove import ExactLoss
 
-from .timing import QUIET, print_table, show_time, start
+from .timing import QUIET, keep_freed_memory, print_table, show_time, start
 
 VOCABULARY, BATCHES_A_TURN, WARM_UP_TURNS = 1000, 4, 3
 # The layers, width, rows and positions.
@@ -96,14 +94,6 @@ def side_by_side(device, batches, accumulation, tells_count):
     for fit in fits:
         fit.result()
     return [clock.seconds[WARM_UP_TURNS:] for clock in clocks]
-
-
-def keep_freed_memory():
-    """By chance, glibc gives one fit's memory back after each step, which costs it up to 15%."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
-        for option, value in ((trim_threshold, 2**30), (mmap_threshold, 2**25), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def main():

@@ -89,7 +89,9 @@ def traffic():
     for way, columns in (("inexact", 12), ("mixin", 12), ("mixin", 617), ("ExactLoss", 12)):
         found = [measure(way, columns, ranks) for ranks in (2, 4)]
         rows.append([way, columns, *(f"{f['calls']:g}, {f['bytes']:,.0f} B" for f in found)])
-    print_table("A step's collectives, and their bytes", ["Way", "Columns", "2 ranks", "4"], rows)
+    print_table(
+        "A step's collectives, and their bytes", ["Way", "Columns", "2 ranks", "4 ranks"], rows
+    )
 
 
 def epoch_end(ranks=256, rows_a_rank=1000):

@@ -1,5 +1,6 @@
 """Timing contenders side by side, and printing the result as a Markdown table."""
 
+import ctypes
 import logging
 import platform
 import statistics
@@ -30,6 +31,14 @@ def start(device="cpu"):
     hardware = platform.machine() if device == "cpu" else torch.cuda.get_device_name()
     versions = f"Python {platform.python_version()}, torch {torch.__version__}"
     print(f"{hardware}, {torch.get_num_threads()} threads, {versions}, Lightning {L.__version__}")
+
+
+def keep_freed_memory():
+    """By chance, glibc gives one contender's memory back after each step, which slows that one."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        for option, value in ((trim_threshold, 2**30), (mmap_threshold, 2**25), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def compare(contenders, rounds=9, least_seconds=0.01, wait=lambda: None):

@@ -19,7 +19,7 @@ from lightning_devmove import BatchTransfer, apply_to_sample
 
 from . import real_jobs
 from .batches import plain_recursion
-from .timing import QUIET, print_table, start
+from .timing import QUIET, keep_freed_memory, print_table, start
 
 WARM_UP = 5
 
@@ -222,6 +222,7 @@ if __name__ == "__main__":
     parser.add_argument("--tox21", help="tox21.csv.gz")
     arguments = parser.parse_args()
     start()
+    keep_freed_memory()
     by_hand = ["stock", "file_system", "NumPy", "TensorDict"]
     table("Small tensors, one worker", small_cases(), by_hand, workers=1)
     table("Large images, one worker", large_cases(), by_hand, workers=1)

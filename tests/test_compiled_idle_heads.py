@@ -86,7 +86,7 @@ def test_a_compiled_idle_head_is_refused_before_it_moves(make, compile, accumula
 def test_a_compiled_head_of_weight_0_is_refused():
     model = Two()
     model.configure_tasks = lambda: [RegressionTask("logp"), RegressionTask("rare", weight=0)]
-    with pytest.raises(ValueError, match=REFUSAL):
+    with pytest.raises(ValueError, match=r"Task 'rare': its weight is 0.*detach that output"):
         fit(model, rows_with_rare_in(*range(16)), compiled)
 
 

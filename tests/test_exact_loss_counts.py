@@ -127,6 +127,7 @@ def check_unrounded(count, *callbacks, **options):
 @pytest.mark.parametrize("transfers", [0, 1])
 @pytest.mark.parametrize("count", ["ntokens", lambda batch: float(batch["ntokens"]), None])
 @pytest.mark.filterwarnings("ignore:The input at .* holds whole numbers")
+@pytest.mark.filterwarnings("ignore:The batch has no label in any")
 def test_a_number_is_read_before_the_cast(count, transfers):
     check_unrounded(count, *[BatchTransfer()] * transfers)
 

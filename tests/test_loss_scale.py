@@ -19,7 +19,9 @@ from lightning_devmove import LossScaleGuard, MasterWeightsPrecision, Regression
 from .helpers import make_trainer
 from .test_master_weights import Model, TwoHeads, fit, labelled, loader, loss_of, make_batches
 
-pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Detected call of `lr_scheduler.step", "ignore:The loss is infinite"
+)
 
 
 def mixed(init_scale=128.0, growth_interval=256, device="cpu"):

@@ -97,3 +97,11 @@ def test_an_infinite_loss_is_reported_as_such_and_not_by_the_nan_that_follows(lo
         getattr(make_trainer(), loop)(model, as_loader(*[batch] * 3))
     (message,) = [str(w.message) for w in caught if str(w.message).startswith("The loss")]
     assert message.startswith("The loss is infinite for these tasks: 'huge'. ")
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 2, 2), (1, 4, 2, 3)])
+def test_a_scale_by_column_is_not_spread_over_several_outputs_of_one_label(shape):
+    task = RegressionTask("y", columns=["a", "b"], scale=SCALE, loss=torch.sub)
+    with pytest.raises(ValueError, match=r"Task 'y': scale needs one output .* `probabilities`"):
+        task.postprocess(torch.zeros(shape))
+    torch.testing.assert_close(task.postprocess(torch.zeros(2, 2))[0].float(), MEAN)

@@ -24,6 +24,11 @@ _STALE = (
     'was wrong. Edit the tensor itself, or return the count as "sample_size".'
 )
 _INVALID = "a count must be one finite number from 0 up. Found another on the device."
+_LOST_SUM = (
+    "a batch had a summed loss but a count of 0, as a detector has on images without boxes, and "
+    "that loss would be lost. Add the batch's rows to the count, or use a LossTask with "
+    "reduction='sum', which keeps it. To leave the batch out, return 0 * loss."
+)
 
 
 class StepCount:
@@ -46,8 +51,6 @@ class StepCount:
         before = ABSENT if path is None else lookup(batch, path)  # the step may pop its labels
 
         def count(output: Any) -> Number:
-            if padding and self._is_padding(padding):
-                return 0.0
             if isinstance(output, Mapping) and "sample_size" in output:
                 self._has_seen_sample_size = True
                 return self._number(output["sample_size"], '"sample_size"')
@@ -58,7 +61,15 @@ class StepCount:
                 return self._number(found, "what the count function returns")
             return self._rows(batch)
 
-        return lambda loss, output: Totals.of_batch(loss, count(output), self.is_mean)
+        def totals(loss: Number, output: Any) -> Totals:
+            if padding and self._is_padding(padding):
+                return Totals()
+            found = count(output)
+            if not self.is_mean and (isinstance(found, Tensor) or found == 0):
+                self._require_nothing_summed(loss, found)
+            return Totals.of_batch(loss, found, self.is_mean)
+
+        return totals
 
     def verify(self) -> None:
         """Raise for what only the device could see. This waits for it."""
@@ -66,6 +77,12 @@ class StepCount:
         for message, is_wrong in faults.items():
             if is_wrong:
                 raise RuntimeError(f"ExactLoss: {message}")
+
+    def _require_nothing_summed(self, loss: Any, count: Number) -> None:
+        """A batch whose count is 0 is left out, which must lose nothing. NaN is nothing here."""
+        is_lost = (count == 0) & (abs(loss) > 0)
+        is_on_host = not isinstance(is_lost, Tensor) or is_lost.is_cpu
+        self._note_fault(_LOST_SUM, bool(is_lost) if is_on_host else is_lost)
 
     def _is_padding(self, padding: tuple[Parts, ...]) -> bool:
         if is_below(self._count.path or WHOLE_BATCH, padding):

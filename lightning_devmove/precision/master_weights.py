@@ -100,7 +100,7 @@ class MasterWeightsPrecision(_EitherPrecision):
         self._fitted_module: Any = None
         self._is_narrowed = False
         self._updates = UpdateWatch()
-        self._hazards = HazardWatch(set(), reports_stuck_tensors=False)
+        self._hazards = HazardWatch(set(), reports_stuck_tensors=False, guesses_labels=True)
         self._for_backward: HalfModel | None = None
 
     @property
@@ -152,7 +152,7 @@ class MasterWeightsPrecision(_EitherPrecision):
         trainer = None if self._module is None else self._module.trainer
         policy = policy_for(data, self._policy, trainer).for_batch(data)
         if trainer is not None and self._hazards.is_due(is_loaders_first=False):
-            self._hazards.look_at(data, policy)
+            self._hazards.look_at(data, policy, needs_labels=not trainer.predicting)
         return Transfer(None, policy).run(data)[0]
 
     @contextmanager

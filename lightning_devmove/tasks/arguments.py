@@ -28,8 +28,8 @@ class Checked:
         parts = parse(tuple(path) if isinstance(path, list) else path)
         if isinstance(path, str) and {"*", "**"} & set(parts):
             raise self._error(
-                f"{argument} must be the path of one tensor, without wildcards. Found {path!r}. "
-                "Join such tensors in the collate function or on_before_batch_transfer."
+                f"{argument} must be one path, without wildcards. Found {path!r}. "
+                "Join such values in the collate function or on_before_batch_transfer."
             )
         return parts
 

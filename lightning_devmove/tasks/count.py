@@ -22,6 +22,8 @@ CountLike = str | int | tuple[str | int, ...] | Callable[[Any], Any]
 
 # Names under which a collate function stacks each row's total, and which are never labels.
 _TOTALS = re.compile(r"(n|n_|num_)(tokens|items\w*)|sample_size|(\w+_)?lengths?")
+# Names under which a 0 most likely marks a hole.
+_MASKS = re.compile(r"(\w+_)?(observed|valid|visible)(_\w+)?|w|(\w+_)?weights?")
 
 
 class Count:
@@ -47,6 +49,11 @@ class Count:
         self._has_looked_at_labels = False
         if isinstance(given, (str, int, tuple, list)) and not isinstance(given, bool):
             self.path = parse(given)
+            if isinstance(given, str) and {"*", "**"} & set(self.path):
+                raise self._error(
+                    f"count must be one path, without wildcards. Found {given!r}. To count over a "
+                    "list, pass a function of the batch."
+                )
         elif given is not None and self.function is None:
             raise self._error(f"count must be a path or a function of the batch. Found {given!r}.")
         if type(shift) is not int or shift < 0:
@@ -122,7 +129,9 @@ class Count:
                 f"{where} is bool, so only its True entries would be counted, as a mask's are. "
                 "Pass a function of the batch that returns the count, such as its `numel()`."
             )
-        if name.endswith("mask") and labels.dtype is not torch.bool and self._ignore_index == -100:
+        if labels.dtype is torch.bool or self._ignore_index != -100:
+            return
+        if name.endswith("mask") or _MASKS.fullmatch(name):
             raise self._error(
                 f"{where} is {labels.dtype}, so it may be a mask or labels. To count what is not "
                 "0, make it bool or pass ignore_index=0. For labels, pass ignore_index=None or a "

@@ -117,7 +117,9 @@ def weigh(
     counts = losses.counts
     if combine is None:
         return losses.weighted_sum(shares_of(losses.weights * scale, totals))
-    slots = np.flatnonzero(counts.divisors * losses.weights if shown is None else shown)
+    if shown is None:
+        shown = (counts.divisors + losses.has_loss) * losses.weights
+    slots = np.flatnonzero(shown)
     if not slots.size:
         return None
     if losses.trained is None and device is None:  # only a count, with no labels yet

@@ -78,12 +78,35 @@ class LabelCounts:
         }
 
     @property
+    def uncounted_sums(self) -> list[int]:
+        """The tasks that may have a loss though they count 0, as a detector has on empty images."""
+        return [
+            number
+            for number, count in self.of_computed_losses.items()
+            if not count and self.tasks.tasks[number]._is_summed and number not in self.padded
+        ]
+
+    @property
+    def awaited(self) -> dict[int, float]:
+        """The part of `explicit` for the tasks that have a count, and whose labels are to come."""
+        return {
+            number: count
+            for number, count in self.explicit.items()
+            if count and self.tasks.tasks[number]._has_labels and number not in self._places
+        }
+
+    @property
     def needed(self) -> np.ndarray:
-        """Whether an output is needed: for labels, or for a count whose labels are yet to come."""
+        """Whether an output is needed."""
         if not self.explicit:
             return self.found > 0
-        awaited = {n: count for n, count in self.explicit.items() if n not in self._places}
-        return _with_counts(self.tasks, self.found, awaited) > 0
+        without_labels = dict.fromkeys([*self.awaited, *self.uncounted_sums], 1.0)
+        return _with_counts(self.tasks, self.found, without_labels) > 0
+
+    def without_awaited(self) -> LabelCounts:
+        """The same, with no divisor for a task whose labels have not come."""
+        idle = dict.fromkeys(self.awaited, 0.0)
+        return replace(self, divisors=_with_counts(self.tasks, self.divisors, idle))
 
     @property
     def has_label_path(self) -> bool:
@@ -231,6 +254,8 @@ def count_labels(
     if tasks.explicit_counts:
         explicit = _read_explicit_counts(tasks, batch, labels, padding, explicit_before or {})
         divisors = _with_counts(tasks, divisors, explicit)
+        unlabelled = (number for number in explicit if number not in labels)
+        padded += [n for n in unlabelled if is_below(tasks.tasks[n].label or (), padding)]
     return LabelCounts(
         tasks,
         sources,

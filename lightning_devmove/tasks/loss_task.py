@@ -18,7 +18,8 @@ class LossTask(Task):
     Args:
         name: Any string. It names the task in logs.
         count: What the loss is over: the path of labels or of one number, a function of the host
-            batch, or None for its rows. The task is idle in a batch whose count is 0 or absent.
+            batch, or None for its rows. The task is idle in a batch that lacks the count. So is a
+            mean whose count is 0, while a sum is kept if the rest of the step has a count.
         reduction: Whether the output is the "mean" over the count, or a "sum". For a sum, a tensor
             of any shape is added up.
         shift: How many leading positions of the labels' dimension 1 are not counted.
@@ -51,13 +52,13 @@ class LossTask(Task):
         super().__init__(name, output=output, weight=weight, ignore_index=ignore_index)
         if reduction not in ("mean", "sum"):
             raise self.error(f"reduction must be 'mean' or 'sum'. Found {reduction!r}.")
-        self.reduction = reduction
+        self.reduction, self._is_summed = reduction, reduction == "sum"
         self.count = Count(f"Task {name!r}", count, shift, ignore_index)
         # What is counted is kept from casts, padded and watched for edits, as any label is.
         self.label = self.count.path
 
     def _summed_loss(self, output: Tensor, count: float) -> Tensor:
-        if self.reduction == "sum":
+        if self._is_summed:
             return output.sum()
         if output.numel() != 1:
             raise self.error(

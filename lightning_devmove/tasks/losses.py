@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -54,7 +54,9 @@ class TaskLosses:
     Attributes:
         weights: The tasks' weights by slot, or one number for all.
         joined: The losses of all tasks; None if the batch has no label at all.
-        trained: The same without what has weight 0, which backward must not enter.
+        trained: The same without what backward must not enter: what has weight 0, and `uncounted`.
+        uncounted: The sums whose count is 0. They are trained only if their step has a count.
+        has_loss: By slot, whether it has labels, or a sum that `in_step` has kept.
         entry_losses: By task number, each entry's loss, detached, for a task by row or with slices.
     """
 
@@ -65,8 +67,20 @@ class TaskLosses:
     weights: np.ndarray | float
     joined: Part | None
     trained: Part | None
+    uncounted: list[Part]
+    has_loss: np.ndarray
     entry_losses: dict[int, Tensor]
     _decoded: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+
+    def in_step(self, totals: np.ndarray) -> TaskLosses:
+        """These losses as part of an optimizer step whose divisors are `totals`."""
+        kept = [part for part in self.uncounted if (totals * self.weights)[part.slots[0]]]
+        if not kept:
+            return self
+        has_loss = self.has_loss.copy()
+        has_loss[[part.slots[0] for part in kept]] = True
+        trained = _joined(kept if self.trained is None else [self.trained, *kept])
+        return replace(self, trained=trained, uncounted=[], has_loss=has_loss)
 
     def weighted_sum(self, factors: np.ndarray) -> Tensor | None:
         """The sum of the trained losses, each times its slot's factor."""
@@ -134,16 +148,24 @@ def compute_losses(
         for aligned, part in zip(alignments, parts)
         if part.entry_losses is not None
     }
+    uncounted = []
     if counts.explicit:
         computed = counts.of_computed_losses.items()
         parts += [_computed_part(tasks, n, count, outputs) for n, count in computed if count]
+        given = (n for n in counts.uncounted_sums if outputs.get(tasks.tasks[n].output) is not None)
+        uncounted = [_computed_part(tasks, number, 0, outputs) for number in given]
     joined = trained = _joined(parts)
     if is_trained is not None:
         # By slot, whether none of its task's columns has weight 0.
         is_whole = (tasks.sum_by_task(~is_trained) == 0).repeat(np.diff(tasks.starts))
         whole = [part for part in parts if is_whole[part.slots[0]]]
         trained = _joined([*whole, *_partly_trained(tasks, alignments, batch, is_trained)])
-    return TaskLosses(counts, outputs, shown, batch, weights, joined, trained, entry_losses)
+    if uncounted:
+        joined = _joined([*parts, *uncounted])
+    has_loss = counts.found != 0
+    return TaskLosses(
+        counts, outputs, shown, batch, weights, joined, trained, uncounted, has_loss, entry_losses
+    )
 
 
 def _partly_trained(

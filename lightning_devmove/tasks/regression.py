@@ -133,6 +133,20 @@ class RegressionTask(ElementwiseTask):
             label = (label - mean) / std
         return super()._losses(output, label, pick, call)
 
+    def _aligned_without_labels(self, output: Any) -> Tensor:
+        """No label's shape shows here which dimension holds the columns that `scale` goes by."""
+        aligned = super()._aligned_without_labels(output)
+        is_scaled_as_it_is = self._scale is not None and is_built_in(type(self).probabilities)
+        if is_scaled_as_it_is and self._takes_several_outputs and len(self.names) > 1:
+            columns = len(self.names)
+            if aligned.shape[-1] != columns or (aligned.ndim > 2 and aligned.shape[-2] == columns):
+                raise self.error(
+                    f"scale needs one output for each of the {columns} columns, which must come "
+                    f"last. Found shape {list(aligned.shape)}, which may have several. Override "
+                    "`probabilities` to return the one estimate of each label."
+                )
+        return aligned
+
     def _reported(self, output: Tensor, pick: Pick | None = None) -> Tensor:
         values = self.probabilities(output)
         if self._scale is None:
@@ -168,7 +182,7 @@ class RegressionTask(ElementwiseTask):
         return self.error(
             f"scale cannot bring {values.shape[-1]} outputs for each label back to its units, "
             "since a variance scales otherwise than a mean. Override `probabilities` to return "
-            "the one estimate, or standardise the labels yourself."
+            "the one estimate. For quantiles, make a task of each on the same label."
         )
 
     def _checked_scale(self, scale: Any) -> tuple[Constant, Constant]:

@@ -23,7 +23,8 @@ class RowTask(Task):
     Args:
         name: Any string. It names the task, and by default its label and its output.
         loss: `loss(output, label, mask)` for the `n` rows that have a label, returning `n` losses.
-            `label` has 0 where it is missing, and `mask` is False there.
+            `label` has 0 where it is missing, and `mask` is False there. With None, the task is
+            only scored, and its weight is 0.
         decode: `decode(output)` gives one prediction for each row, as a tensor or a list. Metrics
             and the collector get those, or without `decode` the output's rows.
         gold: The path of what they are compared with, such as transcripts. By default it is the
@@ -48,17 +49,20 @@ class RowTask(Task):
         self,
         name: str,
         *,
-        loss: nn.Module | Callable[..., Any],
+        loss: nn.Module | Callable[..., Any] | None,
         decode: Callable[..., Any] | None = None,
         gold: PathLike | None = None,
         average_over: Literal["labels", "rows"] = "rows",
         **kwargs: Any,
     ) -> None:
         self.decode = decode
+        is_only_scored = loss is None
+        if is_only_scored:
+            loss, kwargs = _no_loss, {"weight": 0, **kwargs}
         super().__init__(name, loss=loss, average_over=average_over, **kwargs)
         self.gold = self._checked.path("gold", gold)
-        if loss is None:
-            raise self.error("a RowTask needs loss=. Found None.")
+        if is_only_scored and self.weight != 0:
+            raise self.error(f"a RowTask needs loss= for a weight of {self.weight}. Found None.")
         if decode is not None and not callable(decode):
             raise self.error(f"decode must be a function of the output. Found {decode!r}.")
         if self.columns is not None:
@@ -100,3 +104,9 @@ class RowTask(Task):
 
     def _expected_output(self, shape: Shape) -> str:
         return f"its {shape[0]} rows first"
+
+
+def _no_loss(output: Tensor, label: Tensor, mask: Tensor) -> Tensor:
+    """0 for each row, or NaN where the output has one, so that metrics learn of it."""
+    has_nan = output.isnan().reshape(len(output), -1).any(1)
+    return output.new_zeros(len(output)).masked_fill(has_nan, torch.nan)

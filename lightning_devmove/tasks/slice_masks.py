@@ -72,7 +72,10 @@ def _texts(task: Task, path: Parts, batch: Any, rows: int) -> np.ndarray:
         elif isinstance(value, float) and value.is_integer():  # as integers beside a NaN are
             texts[value] = str(int(value))
         elif value is not None and value == value:  # NaN is how pandas marks a missing string
-            raise task.error(f"slice_by must hold strings or integers. Found {value!r:.80}.")
+            raise task.error(
+                f"slice_by must hold strings or integers, one for each row. Found {value!r:.80}. "
+                "To score positions apart, pass it in extras to a function that returns a dict."
+            )
     require_few_values(task, len(texts))
     if clash := {*texts.values()} & {*task.slices, *(task.columns or ())}:
         raise task.error(

@@ -235,10 +235,8 @@ class Task(RemembersArguments):
             tensor([2010., 2025.], dtype=torch.float64)
         """
         if self._is_by_row or not self._has_labels:
-            raise self.error(
-                f"a {type(self).__name__} has no probabilities. Use the output as it is, or call "
-                "the task's decode function on it."
-            )
+            use = "Use its output as it is, or decode it" if self._has_labels else "Leave it out"
+            raise self.error(f"a {type(self).__name__} has no probabilities. {use}.")
         return self._reported(self._aligned_without_labels(output))
 
     @property
@@ -276,6 +274,8 @@ class Task(RemembersArguments):
 
     # False if `forward` computes the loss, and the labels, if any, are only counted.
     _has_labels = True
+    # True if what `forward` computes is a sum, which has a meaning whatever its count.
+    _is_summed = False
     # False if another task trains every parameter behind its output.
     _may_have_own_parameters = True
     # True if a whole row is one entry, whatever its shape.

@@ -27,9 +27,9 @@ class BatchTransfer(Callback):
     Args:
         dtype: What float32 tensors are cast to. A `*-true` precision casts without it.
         keep_on_host: Paths that are not moved, such as `"**.lengths"`.
-        keep_dtype: Paths that are never narrowed. Without it or tasks, the usual places of labels
-            are kept: whatever is called label, labels, target, targets or y, and the second item of
-            a pair.
+        keep_dtype: Paths that are never narrowed. Without it, and unless tasks name all the labels,
+            their usual places are kept: whatever is called label, labels, target, targets or y, and
+            the second item of a pair.
         on_overflow: What to do with a finite value that float16 cannot hold. "error" raises a
             ValueError that names its path, and "clamp" makes it ±65,504.
         prefetch: How many batches to copy ahead, on a side stream. By default it is 1 on an

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..tasks.task import Task
 from ..tasks.task_set import TaskSet
 from .idle_heads import backward_nodes
 
@@ -51,13 +52,20 @@ class CompiledHeads:
             if is_trained[number] or not task._may_have_own_parameters:
                 continue
             if any(node in entered for node, _ in compiled - used):
-                raise task.error(
-                    "it has no labels in this optimizer step, or a weight of 0, but code under "
-                    "torch.compile has computed its output. Its head would get a gradient of zero "
-                    "instead of none, and momentum or weight decay would move it. Within the "
-                    f"compiled code, return that output only `if self.active[{task.name!r}]`, or "
-                    "detach it while its weight is 0. Or compile only the part before the heads."
-                )
+                raise task.error(_why_refused(task))
+
+
+def _why_refused(task: Task) -> str:
+    if np.any(task.weight):
+        cause = "it has no labels in this optimizer step"
+        cure = f"return that output only `if self.active[{task.name!r}]`"
+    else:
+        cause, cure = "its weight is 0", "detach that output for as long as this is so"
+    return (
+        f"{cause}, but code under torch.compile has computed its output. Its head would get a "
+        "gradient of zero instead of none, and momentum or weight decay would move it. Within the "
+        f"compiled code, {cure}. Or compile only the part before the heads."
+    )
 
 
 def _compiled_outputs_behind(tensor: Tensor) -> set[tuple[Any, int]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..batches.hazards import leaves_in, merged_whole_number, stuck_tensors
 from ..batches.paths import Parts, Trail, show
-from ..batches.policy import HOST, Policy
+from ..batches.policy import EXACT, HOST, Policy
 from ..batches.walk import tensors_in
 
 
@@ -19,9 +19,13 @@ class HazardWatch:
     Args:
         reported: The paths of which it has warned. It outlives the run.
         reports_stuck_tensors: False if a hook of the user's may move them.
+        guesses_labels: Whether nothing but the usual places says where the labels are.
     """
 
-    def __init__(self, reported: set[Parts], reports_stuck_tensors: bool) -> None:
+    def __init__(
+        self, reported: set[Parts], reports_stuck_tensors: bool, guesses_labels: bool
+    ) -> None:
+        self._awaits_label = guesses_labels
         self._reported, self._reports_stuck_tensors = reported, reports_stuck_tensors
         self._batches = 0
 
@@ -30,9 +34,12 @@ class HazardWatch:
         self._batches += 1
         return is_loaders_first or self._batches.bit_count() == 1
 
-    def look_at(self, batch: Any, policy: Policy) -> None:
-        for tensor, trail in tensors_in(batch, policy.root):
+    def look_at(self, batch: Any, policy: Policy, needs_labels: bool) -> None:
+        tensors = tensors_in(batch, policy.root)
+        for tensor, trail in tensors:
             self._look_at_tensor(tensor, trail, policy)
+        if self._awaits_label and needs_labels and policy.makes_half:
+            self._look_for_label(tensors, policy)
         if not self._reports_stuck_tensors:
             return
         for leaf, trail in leaves_in(batch, Trail(policy.root)):
@@ -52,6 +59,22 @@ class HazardWatch:
                 f"The input at {show(trail.parts)} holds whole numbers, such as {value:.0f}, that "
                 f"{dtype} cannot tell from their neighbours. If they are ids, years or timesteps, "
                 "make them integers, or list the path in keep_dtype.",
+            )
+
+    def _look_for_label(self, tensors: list[tuple[Tensor, Trail]], policy: Policy) -> None:
+        """One float tensor alone is taken for the input."""
+        self._awaits_label = not any(EXACT in trail.tags for _, trail in tensors)
+        cast = [
+            show(trail.parts)
+            for tensor, trail in tensors
+            if policy.dtype_for(tensor.dtype, trail.tags).itemsize < tensor.itemsize
+        ]
+        if self._awaits_label and len(cast) > 1:
+            self._report(
+                Trail(None),
+                "The batch has no label in any of the usual places, so all of its floats are cast "
+                f"to half precision, as at {', '.join(cast[:5])}. List any labels in keep_dtype, "
+                "or pass keep_dtype=[] if none is a float.",
             )
 
     def _report(self, trail: Trail, message: str) -> None:

@@ -59,6 +59,7 @@ class TaskRunHooks(Protocol):
     """What the pipeline calls of a multi-task module's `TaskRun`."""
 
     def label_paths(self) -> dict[Parts, str]: ...
+    def names_all_labels(self) -> bool: ...
     def exact_paths(self) -> tuple[Parts, ...]: ...
     def count(self, prepared: PreparedBatch) -> PreparedBatch: ...
     def begin_batch(self, prepared: PreparedBatch) -> None: ...
@@ -257,7 +258,8 @@ class Pipeline:
     def _begin_batch(self, prepared: PreparedBatch) -> None:
         self.paths.look_at(prepared)
         if self._hazards.is_due(self.paths.first_batch_of is not None):
-            self._hazards.look_at(prepared.batch, self._policy_for(prepared.batch))
+            policy = self._policy_for(prepared.batch)
+            self._hazards.look_at(prepared.batch, policy, needs_labels=not self.trainer.predicting)
         if self.task_run is not None:
             self.task_run.begin_batch(prepared)
         self.waiting.take_turn(prepared)
@@ -387,7 +389,8 @@ class Pipeline:
         policy = self._requested
         if self.task_run is not None:
             keep_dtype = policy.keep_dtype + self.task_run.exact_paths()
-            policy = replace(policy, keep_dtype=keep_dtype, guesses_labels=False)
+            guesses = policy.guesses_labels and not self.task_run.names_all_labels()
+            policy = replace(policy, keep_dtype=keep_dtype, guesses_labels=guesses)
         return replace(policy, precision=self._patched.precision)
 
     @cached_property
@@ -401,7 +404,8 @@ class Pipeline:
     @cached_property
     def _hazards(self) -> HazardWatch:
         is_all_ours = self.moves_batches and AFTER not in self._users_hooks
-        return HazardWatch(self._mover.reported_hazards, reports_stuck_tensors=is_all_ours)
+        has_only_the_guess = self.policy.guesses_labels and self.task_run is None
+        return HazardWatch(self._mover.reported_hazards, is_all_ours, has_only_the_guess)
 
     @property
     def _mover(self) -> Settings:

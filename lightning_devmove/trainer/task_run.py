@@ -11,12 +11,13 @@ import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from ..batches.paths import Parts, literal, parse
+from ..batches.lookup import ABSENT
+from ..batches.paths import Parts, literal, parse, show
 from ..data.last_row import without_last_row
 from ..scores.batch_scores import BatchScores, score_batch
 from ..tasks.current_batch import CurrentBatch
 from ..tasks.gather import Combine, Gathered, weigh
-from ..tasks.label_counts import count_labels
+from ..tasks.label_counts import LabelCounts, count_labels
 from ..tasks.losses import TaskLosses
 from ..tasks.task_set import TaskSet
 from ..tasks.task_weights import TaskWeights
@@ -70,6 +71,7 @@ class TaskRun:
         self.training = TaskTraining(trainer, lambda: self.tasks, lockstep, pipeline.waiting)
         self._known_vectors: dict[tuple[int, int], bool] = {}
         self._stages_with_labels: set[str] = set()
+        self._said_awaited: set[tuple[str, int]] = set()
         # By stage, whether a step or hook has replaced a label. Absent before its first batch.
         self._replaces_labels: dict[str, bool] = {}
         self._may_have_forgotten_to_gather = True
@@ -106,6 +108,10 @@ class TaskRun:
             for path, task in self.tasks.label_paths()
             if task.count is None or not task._has_labels
         }
+
+    def names_all_labels(self) -> bool:
+        """A `forward` that computes a loss reads labels of which no task knows."""
+        return all(task._has_labels for task in self.tasks.tasks)
 
     def exact_paths(self) -> tuple[Parts, ...]:
         uid = self.module.uid
@@ -166,6 +172,10 @@ class TaskRun:
             raise RuntimeError(GATHERING_BESIDE_EXACT_LOSS)
         losses = self.current.losses(outputs, batch)
         self._require_labels(losses, batch)
+        if losses.counts.explicit and losses.counts.awaited:
+            self._warn_of_awaited(losses.counts)
+            if not is_training:
+                losses = replace(losses, counts=losses.counts.without_awaited())
         is_logged = log and self.scores is None
         if is_training:
             loss = self.training.loss(self.prepared.counts, losses, self.combine, is_logged)
@@ -207,6 +217,19 @@ class TaskRun:
             rank_zero_warn(
                 f"The first batch of {stage} loader {name!r} {self.tasks.missing_labels(batch)}"
             )
+
+    def _warn_of_awaited(self, counts: LabelCounts) -> None:
+        stage = loops.stage_of(self._trainer)
+        for number in counts.awaited:
+            task = self.tasks.tasks[number]
+            if counts.sources[number] is ABSENT and (stage, number) not in self._said_awaited:
+                self._said_awaited.add((stage, number))
+                rank_zero_warn(
+                    f"Task {task.name!r}: a {stage} batch has its count but nothing at "
+                    f"{show(task.label or ())}, so it adds no loss. If a step makes those labels, "
+                    "have this stage's step make them too. If the batch is not for this task, "
+                    "have its count return None."
+                )
 
     def _evaluation_loss(self, losses: TaskLosses) -> Tensor:
         divisors, device = losses.counts.divisors, self._trainer.strategy.root_device
@@ -286,5 +309,5 @@ class TaskRun:
         self._report.start_epoch(loops.stage_of(self._trainer))
 
     def end_epoch(self) -> None:
-        self.prepared = self.current = self.scores = self.gathered = None
+        self._let_go_of_batch()
         self._report.end_epoch(loops.stage_of(self._trainer))

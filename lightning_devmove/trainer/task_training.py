@@ -96,6 +96,7 @@ class TaskTraining:
     ) -> Tensor:
         """For a batch that was `counted` on the host."""
         divisors, scale = self._window.divisors(counted, losses.counts), self._window.scale
+        losses = losses.in_step(divisors)
         self._is_in_divisors |= self._ranks.count > 1 and bool(losses.counts.divisors.any())
         trained, device = divisors * losses.weights, self._trainer.strategy.root_device
         # Under sharding no head may be skipped, and only one that is wrapped alone is left alone.
@@ -105,7 +106,7 @@ class TaskTraining:
         if self.total is not None and is_logged:
             shares = self._in_step(weighted_shares(losses, divisors, device), losses, trained)
             self._gathered_outputs = None  # one backward would not match the other ranks' several
-            return self.total(shares, scale, losses.counts.found != 0)
+            return self.total(shares, scale, losses.has_loss)
         # Under sharding, a module that `combine` calls is gathered from all ranks.
         shown = trained if self._is_sharded else None
         loss = weigh(losses, divisors, scale, combine, device, shown)
@@ -119,7 +120,7 @@ class TaskTraining:
             return loss
         if self._heads.sync_batch_norms:
             self._gathered_outputs = list(self._outputs_in_step(losses, trained).values())
-        is_fully_active = (losses.counts.found * losses.weights).all()
+        is_fully_active = (losses.has_loss * losses.weights).all()
         return loss if is_fully_active else self._through_idle_outputs(loss, losses, trained)
 
     def _require_linear(self, combine: Combine, losses: TaskLosses, in_step: np.ndarray) -> None:
@@ -182,7 +183,7 @@ class TaskTraining:
     ) -> Tensor:
         """Backward may hold collectives, so it goes wherever another rank's may."""
         tasks, outputs = self._tasks(), self._outputs_in_step(losses, trained)
-        is_active = tasks.sum_by_task(losses.counts.found != 0)
+        is_active = tasks.sum_by_task(losses.has_loss)
         for number, output in outputs.items():
             if not is_active[number] and not tasks.tasks[number]._has_labels:
                 keep_zero_gradient_zero(output, loss)

@@ -30,8 +30,8 @@ class TransferMixin(BatchHookDispatch, _Module):
 
     Attributes:
         keep_on_host: Paths that are not moved, besides the callback's.
-        keep_dtype: Paths that are never narrowed, besides the callback's. If both are None, and
-            there are no tasks, the usual places of labels are kept.
+        keep_dtype: Paths that are never narrowed, besides the callback's. If both are None, the
+            usual places of labels are kept, unless tasks name all the labels.
 
     Example:
         >>> import lightning as L, torch

@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.utils import parameters_to_vector
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import DataLoader, Subset
 
 from lightning_devmove import PredictionCollector
 
@@ -127,12 +127,32 @@ def three_heads(module, batch):
     )
 
 
+def detection(module, batch):
+    detections, wanted = module.net(batch["image"]), batch["image"][..., 0]
+    objectness = F.binary_cross_entropy_with_logits(detections[..., 0], wanted, reduction="sum")
+    size = (detections[..., 1] - 2 * batch["image"][..., 1])[wanted == 1].abs().sum()
+    return (objectness + 0.5 * size) / wanted.sum()
+
+
+def quantiles(module, batch):
+    outputs, known = module(batch), batch["observed"]
+    wanted = (batch["future"].double() - torch.tensor([15, 101_325])) / torch.tensor([8, 300])
+    total = 0.0001 * outputs["penalty"].sum(1).mean()  # at the warm-up's first weight
+    for name, q in (("q10", 0.1), ("q90", 0.9)):
+        errors = wanted - outputs[name]
+        losses = errors.abs() * torch.where(errors > 0, q, 1 - q) * known
+        total = total + (losses.sum((0, 1)) / known.sum((0, 1))).sum()
+    return total
+
+
 # By page, and by the class of each module that the page fits.
 REFERENCES = {
     "causal-lm": dict.fromkeys(["FineTuner", "WithPerplexity", "WithOwnLoss", "Fused"], next_token),
     "tagging-and-ctc": {"Tagger": tagging, "Transcriber": ctc},
     "segmentation-and-depth": {"SceneNet": scene},
     "molecules": {"PropertyNet": molecules},
+    "detection": {"Detector": detection},
+    "forecasting": {"Forecaster": quantiles},
     "ranking": {"Pointwise": pointwise, "Pairwise": pairwise},
     "pseudo-labels-and-distillation": {"FixMatch": fixmatch, "Student": distillation},
     "own-task": {"Net": own_kinds},
@@ -144,7 +164,7 @@ REFERENCES = {
 class Fit:
     module: L.LightningModule
     callbacks: list
-    data: torch.utils.data.Dataset
+    loader: DataLoader
 
 
 @pytest.fixture
@@ -163,7 +183,7 @@ def run_page(monkeypatch):
             def fit(self, module, train, val=None):
                 super().fit(module, train)
                 # A copy, since the page may go on to freeze it as a teacher.
-                fits[type(module).__name__] = Fit(copy.deepcopy(module), self.given, train.dataset)
+                fits[type(module).__name__] = Fit(copy.deepcopy(module), self.given, train)
                 if val is not None:
                     self.validate(module, val, verbose=False)
 
@@ -190,12 +210,12 @@ class TakeGradient(L.Callback):
 
 def gradient_error(fit, reference):
     """Of one accumulated step, relative to the reference on the same rows as one batch."""
-    rows = Subset(fit.data, range(ROWS))
-    loss = reference(fit.module, default_collate([rows[number] for number in range(ROWS)]))
+    rows, collate = Subset(fit.loader.dataset, range(ROWS)), fit.loader.collate_fn
+    loss = reference(fit.module, collate([rows[number] for number in range(ROWS)]))
     true = parameters_to_vector(torch.autograd.grad(loss, trained(fit.module)))
     taken = TakeGradient()
     trainer = make_trainer(accumulate_grad_batches=BATCHES, callbacks=[*fit.callbacks, taken])
-    trainer.fit(fit.module, DataLoader(rows, BATCH_SIZE))
+    trainer.fit(fit.module, DataLoader(rows, BATCH_SIZE, collate_fn=collate))
     assert trainer.global_step == 1
     return float((taken.gradient - true).norm() / true.norm())
 

@@ -68,6 +68,12 @@ class RegressionTask(ElementwiseTask):
             if self.columns is not None:
                 raise self.error("vector labels have no columns. Make a task of each vector.")
         self._scale = None if scale is None else self._checked_scale(scale)
+        self._may_scale_several_outputs = (
+            scale is not None
+            and len(self.names) > 1
+            and self._takes_several_outputs
+            and is_built_in(type(self).probabilities)
+        )
 
     @built_in
     def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
@@ -135,16 +141,15 @@ class RegressionTask(ElementwiseTask):
 
     def _aligned_without_labels(self, output: Any) -> Tensor:
         """No label's shape shows here which dimension holds the columns that `scale` goes by."""
-        aligned = super()._aligned_without_labels(output)
-        is_scaled_as_it_is = self._scale is not None and is_built_in(type(self).probabilities)
-        if is_scaled_as_it_is and self._takes_several_outputs and len(self.names) > 1:
-            columns = len(self.names)
-            if aligned.shape[-1] != columns or (aligned.ndim > 2 and aligned.shape[-2] == columns):
-                raise self.error(
-                    f"scale needs one output for each of the {columns} columns, which must come "
-                    f"last. Found shape {list(aligned.shape)}, which may have several. Override "
-                    "`probabilities` to return the one estimate of each label."
-                )
+        aligned, columns = super()._aligned_without_labels(output), len(self.names)
+        if not self._may_scale_several_outputs:
+            return aligned
+        if aligned.shape[-1] != columns or (aligned.ndim > 2 and aligned.shape[-2] == columns):
+            raise self.error(
+                f"scale needs one output for each of the {columns} columns, which must come last. "
+                f"Found shape {list(aligned.shape)}, which may have several. Override "
+                "`probabilities` to return the one estimate of each label."
+            )
         return aligned
 
     def _reported(self, output: Tensor, pick: Pick | None = None) -> Tensor:

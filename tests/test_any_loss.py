@@ -641,7 +641,7 @@ def test_a_stored_task_that_is_now_refused_still_opens_and_is_refused_in_use():
         (RegressionTask, {"scale": (0, 0)}, "positive"),
         (RegressionTask, {"scale": ([0, 1], 1)}, "each column"),
         (RegressionTask, {"vector_dim": 0}, "other than the rows"),
-        (RowTask, {"loss": None}, "needs loss="),
+        (RowTask, {"loss": None, "weight": 1}, "needs loss="),
         (RowTask, {"loss": dice, "columns": ["a"]}, "no columns"),
         (LossTask, {"reduction": "none"}, "'mean' or 'sum'"),
         (LossTask, {"shift": 1}, "path of the labels"),

@@ -116,6 +116,23 @@ class Detaching(Two):
         return {name: one if self.active[name] else one.detach() for name, one in outputs.items()}
 
 
+class Pooling(nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x)
+        return hidden, hidden.tanh()
+
+
+class WithTwoFeatures(Two):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body.trunk = Pooling(6, self.body.heads["rare"].in_features).double()
+
+    def forward(self, batch):
+        heads, (hidden, pooled) = self.body.heads, self.body.trunk(batch["x"])
+        return {"logp": heads["logp"](hidden), "rare": heads["rare"](pooled)}
+
+
 class Sliced(Net):
     def __init__(self):
         super().__init__()
@@ -137,6 +154,7 @@ class Sliced(Net):
         pytest.param(Two, compiled, [0, 12], id="labelled in another batch of the step"),
         pytest.param(lambda: Two(skips_idle=True), compiled, [0], id="skipped"),
         pytest.param(Two, compiled_trunk, [0], id="heads not compiled"),
+        (WithTwoFeatures, compiled_trunk, [0]),
         (Detaching, compiled, [0]),
         (Regularised, compiled, [0]),
         (SharingAnOutput, compiled, [0]),

@@ -102,9 +102,16 @@ def test_the_same_on_two_ranks_of_which_one_runs_dummy_batches():
     run_ranks(2, check_seeds, 2)
 
 
-def test_a_sum_whose_count_is_0_may_be_left_out():
-    tasks = [LossTask("a", lambda batch: 0, reduction="sum"), LossTask("b")]
-    assert gather_losses(tasks, {"b": torch.tensor(2.0)}, {"x": torch.ones(3)}).loss == 2
+@pytest.mark.parametrize("nothing", [None, 0, torch.tensor(torch.nan)], ids=repr)
+def test_a_sum_over_nothing_may_be_left_out_or_undefined(nothing):
+    def forward(model, batch):
+        return model.head(batch["x"]).sum() * 0 + 6 if batch["n"] else {"own": nothing}
+
+    model = Small([LossTask("own", "n", reduction="sum")], forward)
+    data = as_loader(*({"x": torch.eye(4), "n": n} for n in (0, 2)))
+    trainer = make_trainer(accumulate_grad_batches=2)
+    trainer.fit(model, data, data)
+    assert trainer.callback_metrics["train/loss"] == trainer.callback_metrics["val/loss"] == 3
 
 
 @pytest.mark.parametrize("factor", [1, 0])
@@ -137,6 +144,18 @@ def test_beside_a_loss_task_the_usual_places_of_labels_keep_their_dtype():
     assert seen == [(torch.bfloat16, torch.float32)]
 
 
+def test_the_inputs_beside_a_tasks_label_in_a_pair_are_still_cast():
+    def forward(model, batch):
+        output = model.head(batch[0] + batch[1]["features"])
+        return {"price": output, "penalty": output.mean()}
+
+    tasks = [RegressionTask("price", label="1.price"), LossTask("penalty")]
+    batch = torch.eye(4), {"features": torch.eye(4), "price": torch.ones(4)}
+    trainer = make_trainer(precision="bf16-true")
+    trainer.fit(Small(tasks, forward, outputs=1), as_loader(batch))
+    assert trainer.global_step == 1
+
+
 @pytest.mark.parametrize("way", ["callback", "plugin"])
 def test_a_guess_that_finds_no_label_is_reported_once(way):
     class Reading(L.LightningModule):
@@ -149,8 +168,10 @@ def test_a_guess_that_finds_no_label_is_reported_once(way):
         trainer = make_trainer(plugins=[MasterWeightsPrecision("bfloat16")])
     batch = {"past": torch.rand(2), "future": torch.rand(2)}
     with pytest.warns(UserWarning, match="no label in any .* 'past', 'future'") as caught:
-        trainer.test(Reading(), as_loader(*[batch] * 4))
+        trainer.test(Reading(), as_loader({"x": torch.rand(2), "y": torch.rand(2)}, *[batch] * 4))
     assert sum("no label" in str(warning.message) for warning in caught) == 1
+    trainer = make_trainer(precision="bf16-true", callbacks=[BatchTransfer()])
+    trainer.test(Reading(), as_loader({"images": [torch.rand(2), torch.rand(3)]}))
 
 
 def test_labels_that_only_the_training_step_makes_give_no_validation_loss_of_0():

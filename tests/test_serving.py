@@ -99,7 +99,7 @@ def test_an_infinite_loss_is_reported_as_such_and_not_by_the_nan_that_follows(lo
     assert message.startswith("The loss is infinite for these tasks: 'huge'. ")
 
 
-@pytest.mark.parametrize("shape", [(1, 4, 2, 2), (1, 4, 2, 3)])
+@pytest.mark.parametrize("shape", [(1, 4, 2, 2), (1, 4, 2, 3), (3, 1)])
 def test_a_scale_by_column_is_not_spread_over_several_outputs_of_one_label(shape):
     task = RegressionTask("y", columns=["a", "b"], scale=SCALE, loss=torch.sub)
     with pytest.raises(ValueError, match=r"Task 'y': scale needs one output .* `probabilities`"):

@@ -152,6 +152,23 @@ def test_the_default_prefetch_is_only_for_loaders_with_workers(workers, prefetch
     assert (run(copies_for_the_last_batch, workers, prefetch) < 8) == was_ahead
 
 
+def steps_seen_by_where():
+    seen = []
+
+    def curriculum(batch):
+        seen.append(model.global_step)
+        return torch.ones(len(batch["x"]), dtype=torch.bool)
+
+    model = Net()
+    model.configure_tasks = lambda: [RegressionTask("logp", where=curriculum)]
+    fit(model, loader(make_rows(12), 4, num_workers=1))
+    return seen
+
+
+def test_by_default_no_function_of_a_task_runs_ahead_of_its_step():
+    assert run(steps_seen_by_where) == [0, 1, 2]
+
+
 def evaluate(prefetch):
     model, rows = Net(with_metrics=True), make_rows(40)
     options = sim.trainer_options() if prefetch else {}

@@ -87,7 +87,7 @@ def _fill(target: Tensor, source: Tensor) -> None:
     def copy(start: int, stop: int) -> None:
         ctypes.memmove(target.data_ptr() + start, source.data_ptr() + start, stop - start)
 
-    if _is_threaded(size):
+    if _is_threaded(size) and threading.main_thread().is_alive():  # the pool ends with that
         bounds = [size * thread // THREADS for thread in range(THREADS + 1)]
         list(_threads.map(copy, bounds[:-1], bounds[1:]))
     else:
@@ -95,4 +95,5 @@ def _fill(target: Tensor, source: Tensor) -> None:
 
 
 def _is_threaded(size: int) -> bool:
+    """torch's number of threads says how many cores this process may take."""
     return size >= THREADED_BYTES and has_many_threads()

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 
 from .lookup import lookup
-from .paths import AnyCase, Parts, Place
+from .paths import AnyCase, Parts, Place, is_below
 
 OnOverflow = Literal["error", "clamp"]
 
@@ -61,7 +61,10 @@ class Policy:
         pairs = tuple([part for part in loader_parts if _is_pair(lookup(batch, part))])
         if pairs not in self._guessed:
             named = [("**", AnyCase(name)) for name in LABEL_NAMES]
-            paths = (*self.keep_dtype, *named, *((*pair, 1) for pair in pairs))
+            seconds = [(*pair, 1) for pair in pairs]
+            # Where a task has found its label within a second item, the rest may be inputs.
+            unnamed = [s for s in seconds if not any(is_below(p, [s]) for p in self.keep_dtype)]
+            paths = (*self.keep_dtype, *named, *unnamed)
             self._guessed[pairs] = replace(self, keep_dtype=paths, guesses_labels=False)
         return self._guessed[pairs]
 

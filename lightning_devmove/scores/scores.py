@@ -50,7 +50,8 @@ class Scores:
     ) -> None:
         counts, found, positions = tallies
         self.is_double, self.is_empty = is_double, is_empty
-        self.figures = _loss_figures(tasks, sums, counts)
+        # A task with a `count` whose labels never came has no loss, rather than one of 0.
+        self.figures = _loss_figures(tasks, sums, np.where(positions > 0, counts, 0))
         self.unlogged: dict[str, Any] = {}
         self.undefined: list[str] = []
         self.diverged: list[str] = []

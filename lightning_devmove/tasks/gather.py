@@ -28,7 +28,7 @@ Value = TypeVar("Value")
 class LossShares:
     """One batch's part in an optimizer step, as `MultiTaskMixin.combine_losses` is given it.
 
-    It holds each task that has a label in the batch and a weight other than 0. Under FSDP it also
+    It holds each task that has a loss in the batch and a weight other than 0. Under FSDP it also
     holds the step's other tasks, with shares of 0.
 
     Attributes:

@@ -103,11 +103,6 @@ class LabelCounts:
         without_labels = dict.fromkeys([*self.awaited, *self.uncounted_sums], 1.0)
         return _with_counts(self.tasks, self.found, without_labels) > 0
 
-    def without_awaited(self) -> LabelCounts:
-        """The same, with no divisor for a task whose labels have not come."""
-        idle = dict.fromkeys(self.awaited, 0.0)
-        return replace(self, divisors=_with_counts(self.tasks, self.divisors, idle))
-
     @property
     def has_label_path(self) -> bool:
         if self.groups or self.of_computed_losses:

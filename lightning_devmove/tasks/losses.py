@@ -56,7 +56,7 @@ class TaskLosses:
         joined: The losses of all tasks; None if the batch has no label at all.
         trained: The same without what backward must not enter: what has weight 0, and `uncounted`.
         uncounted: The sums whose count is 0. They are trained only if their step has a count.
-        has_loss: By slot, whether it has labels, or a sum that `in_step` has kept.
+        has_loss: By slot, whether it has labels, or a sum that `with_step_totals` has kept.
         entry_losses: By task number, each entry's loss, detached, for a task by row or with slices.
     """
 
@@ -72,9 +72,13 @@ class TaskLosses:
     entry_losses: dict[int, Tensor]
     _decoded: dict[int, tuple[Any, Any]] = field(default_factory=dict)
 
-    def in_step(self, totals: np.ndarray) -> TaskLosses:
+    def with_step_totals(self, totals: np.ndarray) -> TaskLosses:
         """These losses as part of an optimizer step whose divisors are `totals`."""
-        kept = [part for part in self.uncounted if (totals * self.weights)[part.slots[0]]]
+        kept = [
+            part
+            for part in self.uncounted
+            if part.losses.requires_grad and (totals * self.weights)[part.slots[0]]
+        ]
         if not kept:
             return self
         has_loss = self.has_loss.copy()
@@ -152,8 +156,7 @@ def compute_losses(
     if counts.explicit:
         computed = counts.of_computed_losses.items()
         parts += [_computed_part(tasks, n, count, outputs) for n, count in computed if count]
-        given = (n for n in counts.uncounted_sums if outputs.get(tasks.tasks[n].output) is not None)
-        uncounted = [_computed_part(tasks, number, 0, outputs) for number in given]
+        uncounted = list(_uncounted_parts(counts, outputs))
     joined = trained = _joined(parts)
     if is_trained is not None:
         # By slot, whether none of its task's columns has weight 0.
@@ -190,6 +193,15 @@ def _computed_part(tasks: TaskSet, number: int, count: float, outputs: Outputs) 
     task = tasks.tasks[number]
     summed = task._summed_loss(at_least_float32(output_of(task, outputs)), count)
     return Part(summed.unsqueeze(0), tasks.slots_of([number]))
+
+
+def _uncounted_parts(counts: LabelCounts, outputs: Outputs) -> Iterator[Part]:
+    """A sum over nothing may be left out, or be Python's 0, or NaN as a mean times 0 is."""
+    for number in counts.uncounted_sums:
+        output = outputs.get(counts.tasks.tasks[number].output)
+        if isinstance(output, Tensor) or output not in (None, 0):
+            summed, slots, _ = _computed_part(counts.tasks, number, 0, outputs)
+            yield Part(summed.masked_fill(summed.isnan(), 0), slots)
 
 
 def _part(

@@ -42,6 +42,7 @@ def call_loss(
     if default.itemsize >= 4:
         return _call_loss(labels, extras, function, tensors)
     # A `*-true` precision makes half the default, which would round the loss's own constants.
+    # The default is the whole process's, as it is when Lightning sets it for the step.
     torch.set_default_dtype(torch.float32)
     try:
         return _call_loss(labels, extras, function, tensors)

@@ -68,12 +68,10 @@ class RegressionTask(ElementwiseTask):
             if self.columns is not None:
                 raise self.error("vector labels have no columns. Make a task of each vector.")
         self._scale = None if scale is None else self._checked_scale(scale)
-        self._may_scale_several_outputs = (
-            scale is not None
-            and len(self.names) > 1
-            and self._takes_several_outputs
-            and is_built_in(type(self).probabilities)
-        )
+        # Worked out here, since older versions of torch.compile cannot trace `is_built_in`.
+        is_unchanged = is_built_in(type(self).probabilities)
+        self._is_scaled_by_column = scale is not None and len(self.names) > 1 and is_unchanged
+        self._may_have_dim_after_columns = self._takes_several_outputs
 
     @built_in
     def default_loss(self, output: Tensor, label: Tensor) -> Tensor:
@@ -142,13 +140,14 @@ class RegressionTask(ElementwiseTask):
     def _aligned_without_labels(self, output: Any) -> Tensor:
         """No label's shape shows here which dimension holds the columns that `scale` goes by."""
         aligned, columns = super()._aligned_without_labels(output), len(self.names)
-        if not self._may_scale_several_outputs:
+        if not self._is_scaled_by_column:
             return aligned
-        if aligned.shape[-1] != columns or (aligned.ndim > 2 and aligned.shape[-2] == columns):
+        fits_twice = aligned.ndim > 2 and aligned.shape[-2] == columns
+        if aligned.shape[-1] != columns or (fits_twice and self._may_have_dim_after_columns):
             raise self.error(
                 f"scale needs one output for each of the {columns} columns, which must come last. "
-                f"Found shape {list(aligned.shape)}, which may have several. Override "
-                "`probabilities` to return the one estimate of each label."
+                f"Found shape {list(aligned.shape)}. If each label has several, override "
+                "`probabilities` to return the one estimate."
             )
         return aligned
 

@@ -225,8 +225,8 @@ class Task(RemembersArguments):
             output: This task's raw output, with its rows first.
 
         Returns:
-            What `PredictionCollector` keeps as `probs` in predict, in float32, or with `scale` in
-            float64. Classes and the components of vectors are in the last dimension.
+            What `PredictionCollector` keeps as `probs` in predict, in float32 or wider, and with
+            `scale` in float64. Classes and the components of vectors come last.
 
         Example:
             >>> import torch

@@ -30,7 +30,8 @@ class CompiledHeads:
         for number, output in outputs.items():
             if number in self._known_eager:
                 continue
-            if compiled := _compiled_outputs_behind(output):
+            compiled = _compiled_outputs_behind(output)
+            if compiled and not _has_eager_head(output):
                 self._noted.append((number, compiled))
             else:
                 self._known_eager.add(number)
@@ -50,6 +51,8 @@ class CompiledHeads:
         for number, compiled in self._noted:
             task = tasks.tasks[number]
             if is_trained[number] or not task._may_have_own_parameters:
+                continue
+            if task._is_summed and task.weight:  # `active` cannot tell that its step counts 0
                 continue
             if any(node in entered for node, _ in compiled - used):
                 raise task.error(_why_refused(task))
@@ -72,8 +75,13 @@ def _compiled_outputs_behind(tensor: Tensor) -> set[tuple[Any, int]]:
     """Those that backward from `tensor` reaches, each as its graph's node and its place there."""
     edges = [edge for node in backward_nodes(tensor) for edge in node.next_functions]
     edges.append((tensor.grad_fn, tensor.output_nr))
-    return {
-        (node, place)
-        for node, place in edges
-        if node is not None and node.name() == "CompiledFunctionBackward"
-    }
+    return {(node, place) for node, place in edges if node is not None and _is_compiled(node)}
+
+
+def _has_eager_head(output: Tensor) -> bool:
+    """Whether a parameter comes after the compiled code, which is then only a trunk."""
+    return any(hasattr(node, "variable") for node in backward_nodes(output, stops_at=_is_compiled))
+
+
+def _is_compiled(node: Any) -> bool:
+    return bool(node.name() == "CompiledFunctionBackward")

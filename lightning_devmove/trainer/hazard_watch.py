@@ -25,7 +25,7 @@ class HazardWatch:
     def __init__(
         self, reported: set[Parts], reports_stuck_tensors: bool, guesses_labels: bool
     ) -> None:
-        self._awaits_label = guesses_labels
+        self._guesses_labels = guesses_labels
         self._reported, self._reports_stuck_tensors = reported, reports_stuck_tensors
         self._batches = 0
 
@@ -38,7 +38,7 @@ class HazardWatch:
         tensors = tensors_in(batch, policy.root)
         for tensor, trail in tensors:
             self._look_at_tensor(tensor, trail, policy)
-        if self._awaits_label and needs_labels and policy.makes_half:
+        if self._guesses_labels and needs_labels and policy.makes_half:
             self._look_for_label(tensors, policy)
         if not self._reports_stuck_tensors:
             return
@@ -62,24 +62,28 @@ class HazardWatch:
             )
 
     def _look_for_label(self, tensors: list[tuple[Tensor, Trail]], policy: Policy) -> None:
-        """One float tensor alone is taken for the input."""
-        self._awaits_label = not any(EXACT in trail.tags for _, trail in tensors)
-        cast = [
-            show(trail.parts)
+        """One float tensor alone, or one list of them, is taken for the input."""
+        cast = {
+            _without_indices(trail.parts): show(trail.parts)
             for tensor, trail in tensors
             if policy.dtype_for(tensor.dtype, trail.tags).itemsize < tensor.itemsize
-        ]
-        if self._awaits_label and len(cast) > 1:
+        }
+        if len(cast) > 1 and not any(EXACT in trail.tags for _, trail in tensors):
+            places = ", ".join(list(cast.values())[:5])
             self._report(
                 Trail(None),
                 "The batch has no label in any of the usual places, so all of its floats are cast "
-                f"to half precision, as at {', '.join(cast[:5])}. List any labels in keep_dtype, "
-                "or pass keep_dtype=[] if none is a float.",
+                f"to half precision, as at {places}. List any labels in keep_dtype, or pass "
+                "keep_dtype=[] if none is a float.",
             )
 
     def _report(self, trail: Trail, message: str) -> None:
-        # The items of a list are one path, bar those of the batch itself.
-        path = (*trail.parts[:1], *(part for part in trail.parts[1:] if not isinstance(part, int)))
+        path = _without_indices(trail.parts)
         if path not in self._reported:
             self._reported.add(path)
             warnings.warn(message, stacklevel=1)
+
+
+def _without_indices(parts: Parts) -> Parts:
+    """The items of a list are one path, bar those of the batch itself."""
+    return (*parts[:1], *(part for part in parts[1:] if not isinstance(part, int)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -46,14 +46,15 @@ def zero_loss(trainer: Trainer) -> Tensor:
     return torch.zeros((), dtype=torch.float32, device=device, requires_grad=True).clone()
 
 
-def backward_nodes(loss: Tensor) -> set[Any]:
+def backward_nodes(loss: Tensor, stops_at: Callable[[Any], bool] | None = None) -> set[Any]:
     """Every step of autograd's way back from `loss`."""
     seen: set[Any] = set()
     waiting: list[Any] = [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
+            if stops_at is None or not stops_at(node):
+                waiting += [following for following, _ in node.next_functions]
     return seen
 
 

@@ -60,6 +60,7 @@ class TaskRunHooks(Protocol):
 
     def label_paths(self) -> dict[Parts, str]: ...
     def names_all_labels(self) -> bool: ...
+    def counts_by_users_functions(self) -> bool: ...
     def exact_paths(self) -> tuple[Parts, ...]: ...
     def count(self, prepared: PreparedBatch) -> PreparedBatch: ...
     def begin_batch(self, prepared: PreparedBatch) -> None: ...
@@ -358,7 +359,7 @@ class Pipeline:
         self._is_prefetching = True
         try:
             self._start_copy(current)
-            with suppress(ValueError):  # a bad batch raises again when its turn comes
+            with suppress(Exception):  # a bad batch raises again when its turn comes
                 for prepared in self.waiting.after(current, count, self.trainer.training):
                     self._start_copy(prepared)
         finally:
@@ -380,6 +381,8 @@ class Pipeline:
                     f"{TRANSFER} ahead of its step."
                 )
             return 0
+        if asked is None and self.task_run and self.task_run.counts_by_users_functions():
+            return 0  # they would run a step early, and may read what that step changes
         return 0 if kind_of(self._device) == "cpu" else asked
 
     # Settings. They are read at the first batch, when the module's own `setup` has had its say.
@@ -404,8 +407,7 @@ class Pipeline:
     @cached_property
     def _hazards(self) -> HazardWatch:
         is_all_ours = self.moves_batches and AFTER not in self._users_hooks
-        has_only_the_guess = self.policy.guesses_labels and self.task_run is None
-        return HazardWatch(self._mover.reported_hazards, is_all_ours, has_only_the_guess)
+        return HazardWatch(self._mover.reported_hazards, is_all_ours, self.policy.guesses_labels)
 
     @property
     def _mover(self) -> Settings:

@@ -113,6 +113,10 @@ class TaskRun:
         """A `forward` that computes a loss reads labels of which no task knows."""
         return all(task._has_labels for task in self.tasks.tasks)
 
+    def counts_by_users_functions(self) -> bool:
+        tasks = self.tasks.tasks
+        return any(t.where or t.slices or (t.count and t.count.function) for t in tasks)
+
     def exact_paths(self) -> tuple[Parts, ...]:
         uid = self.module.uid
         return self.tasks.exact_paths() + (() if uid is None else (literal(parse(uid)),))
@@ -172,10 +176,8 @@ class TaskRun:
             raise RuntimeError(GATHERING_BESIDE_EXACT_LOSS)
         losses = self.current.losses(outputs, batch)
         self._require_labels(losses, batch)
-        if losses.counts.explicit and losses.counts.awaited:
+        if losses.counts.explicit:
             self._warn_of_awaited(losses.counts)
-            if not is_training:
-                losses = replace(losses, counts=losses.counts.without_awaited())
         is_logged = log and self.scores is None
         if is_training:
             loss = self.training.loss(self.prepared.counts, losses, self.combine, is_logged)
@@ -226,9 +228,9 @@ class TaskRun:
                 self._said_awaited.add((stage, number))
                 rank_zero_warn(
                     f"Task {task.name!r}: a {stage} batch has its count but nothing at "
-                    f"{show(task.label or ())}, so it adds no loss. If a step makes those labels, "
-                    "have this stage's step make them too. If the batch is not for this task, "
-                    "have its count return None."
+                    f"{show(task.label or ())}, so it adds to the divisor and not to the loss. If "
+                    "a step makes those labels, have this stage's step make them too. If the batch "
+                    "is not for this task, have its count return None."
                 )
 
     def _evaluation_loss(self, losses: TaskLosses) -> Tensor:

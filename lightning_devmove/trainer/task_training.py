@@ -65,7 +65,7 @@ class TaskTraining:
 
     def begin_batch(self, prepared: PreparedBatch, is_weighed_elsewhere: bool) -> None:
         """At a step's first, look ahead for the others' counts."""
-        self.end_batch()  # no hook has, while the Tuner has the callbacks away
+        self.end_batch()  # the Tuner removes the callbacks, so no hook may have done this
         trainer, slots = self._trainer, len(self._tasks())
         accumulation = trainer.accumulate_grad_batches
         if accumulation == 1 or loops.skips_backward(trainer) or is_weighed_elsewhere:
@@ -96,7 +96,7 @@ class TaskTraining:
     ) -> Tensor:
         """For a batch that was `counted` on the host."""
         divisors, scale = self._window.divisors(counted, losses.counts), self._window.scale
-        losses = losses.in_step(divisors)
+        losses = losses.with_step_totals(divisors)
         self._is_in_divisors |= self._ranks.count > 1 and bool(losses.counts.divisors.any())
         trained, device = divisors * losses.weights, self._trainer.strategy.root_device
         # Under sharding no head may be skipped, and only one that is wrapped alone is left alone.

@@ -24,7 +24,7 @@ from lightning_devmove import (
     gather_losses,
 )
 
-from .timing import QUIET, compare, print_table, show_time, start
+from .timing import QUIET, compare, keep_freed_memory, print_table, show_time, start
 
 bce = F.binary_cross_entropy_with_logits
 
@@ -386,6 +386,7 @@ if __name__ == "__main__":
     parser.add_argument("--toxcast", help="an .npz with packed fingerprint `bits` and `labels`")
     arguments = parser.parse_args()
     start(arguments.device)
+    keep_freed_memory()
     torch.manual_seed(0)
     timed = partial(compare, wait=torch.cuda.synchronize) if arguments.device == "cuda" else compare
     losses(arguments.device, timed)

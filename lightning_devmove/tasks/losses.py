@@ -56,8 +56,8 @@ class TaskLosses:
         joined: The losses of all tasks; None if the batch has no label at all.
         trained: The same without what backward must not enter: what has weight 0, and `uncounted`.
         uncounted: The sums whose count is 0. They are trained only if their step has a count.
-        has_loss: By slot, whether it has labels, or a sum that `with_step_totals` has kept.
         entry_losses: By task number, each entry's loss, detached, for a task by row or with slices.
+        kept_slots: Those of the sums that `with_step_totals` has added to `trained`.
     """
 
     counts: LabelCounts
@@ -68,9 +68,16 @@ class TaskLosses:
     joined: Part | None
     trained: Part | None
     uncounted: list[Part]
-    has_loss: np.ndarray
     entry_losses: dict[int, Tensor]
+    kept_slots: tuple[int, ...] = ()
     _decoded: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+
+    @property
+    def has_loss(self) -> np.ndarray:
+        """By slot."""
+        has_loss = self.counts.found != 0
+        has_loss[list(self.kept_slots)] = True
+        return has_loss
 
     def with_step_totals(self, totals: np.ndarray) -> TaskLosses:
         """These losses as part of an optimizer step whose divisors are `totals`."""
@@ -81,10 +88,8 @@ class TaskLosses:
         ]
         if not kept:
             return self
-        has_loss = self.has_loss.copy()
-        has_loss[[part.slots[0] for part in kept]] = True
         trained = _joined(kept if self.trained is None else [self.trained, *kept])
-        return replace(self, trained=trained, uncounted=[], has_loss=has_loss)
+        return replace(self, trained=trained, kept_slots=tuple(part.slots[0] for part in kept))
 
     def weighted_sum(self, factors: np.ndarray) -> Tensor | None:
         """The sum of the trained losses, each times its slot's factor."""
@@ -165,9 +170,8 @@ def compute_losses(
         trained = _joined([*whole, *_partly_trained(tasks, alignments, batch, is_trained)])
     if uncounted:
         joined = _joined([*parts, *uncounted])
-    has_loss = counts.found != 0
     return TaskLosses(
-        counts, outputs, shown, batch, weights, joined, trained, uncounted, has_loss, entry_losses
+        counts, outputs, shown, batch, weights, joined, trained, uncounted, entry_losses
     )
 
 

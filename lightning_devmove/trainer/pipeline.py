@@ -76,7 +76,7 @@ class Pipeline:
         members: The settings of those that take part, each under a name of its own.
         patches: What is undone when the run ends.
         copies: The copies to the device so far.
-        in_hand: The batch of the running step, or of the latest, as it left the host.
+        in_hand: If a member weighs losses, the latest step's batch as it left the host.
         origins: If a member has set it, it learns which host tensor each of the step's came from.
         on_loaded: If set, it is shown each of a loop's batches before any hook is.
     """
@@ -269,8 +269,8 @@ class Pipeline:
 
     def _hand_over(self, prepared: PreparedBatch, device: torch.device | None) -> Any:
         """The batch as the step will get it."""
-        self.in_hand = prepared
         if self._lockstep is not None:
+            self.in_hand = prepared
             self._lockstep.begin_batch(prepared.index, prepared.loader)
         if self.only_watches:
             return self._watch_lightning_move(prepared.batch, device, prepared.loader)

@@ -1,6 +1,7 @@
 import fnmatch
 import io
 import itertools
+import multiprocessing
 from unittest import mock
 
 import pytest
@@ -184,7 +185,7 @@ def test_pinned_chunks_make_up_what_to_would_give_and_only_so_many_are_under_way
     stream.record_event().query.return_value = False
     monkeypatch.setattr(torch, "empty", lambda *size, pin_memory, **k: empty(*size, **k))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
-    monkeypatch.setattr(pinning, "_is_threaded", lambda size: is_threaded)
+    monkeypatch.setattr(pinning, "_are_threads_quicker", lambda: is_threaded)
     monkeypatch.setattr(pinning, "CHUNK_BYTES", 56)
     monkeypatch.setattr(pinning, "MOST_BYTES_UNDER_WAY", 560)
     monkeypatch.setattr(pinning, "_throttle", pinning._Throttle())
@@ -204,3 +205,14 @@ def test_pinned_chunks_make_up_what_to_would_give_and_only_so_many_are_under_way
     waited = stream.record_event.return_value.synchronize.call_count
     assert stream.record_event.call_count - 1 - waited == 10
     assert images.untyped_storage().resizable()
+
+
+def test_beside_a_loaders_workers_a_large_tensor_is_pinned_only_for_prefetch(monkeypatch):
+    monkeypatch.setattr(pinning, "has_many_threads", lambda: True)
+    monkeypatch.setattr(multiprocessing.process, "_children", set())  # those of earlier tests
+    large = torch.empty(1 << 20)
+    assert pinning.should_pin(large, must_not_wait=False)
+    batches = iter(torch.utils.data.DataLoader(range(4), num_workers=1))
+    assert not pinning.should_pin(large, must_not_wait=False)
+    assert pinning.should_pin(large, must_not_wait=True)
+    assert len(list(batches)) == 4

@@ -21,6 +21,7 @@ from lightning_devmove import (
 )
 from lightning_devmove.scores.batch_scores import Entries
 from lightning_devmove.scores.metric_feed import MetricFeed
+from lightning_devmove.trainer import pipeline
 
 from . import kinds
 from . import simulated_device as sim
@@ -141,6 +142,7 @@ def test_cycled_rows_count_once_under_prefetch(prefetch):
 
 
 def copies_for_the_last_batch(workers, prefetch):
+    pipeline.PREFETCH_WITH_WORKERS = 1
     data, callback = loader(make_rows(12), 4, num_workers=workers), BatchTransfer(prefetch=prefetch)
     return fit(Net(), data, callback)[0].events[-1]["copies"]
 
@@ -153,6 +155,7 @@ def test_the_default_prefetch_is_only_for_loaders_with_workers(workers, prefetch
 
 
 def steps_seen_by_where():
+    pipeline.PREFETCH_WITH_WORKERS = 1
     seen = []
 
     def curriculum(batch):

@@ -32,10 +32,9 @@ class BatchTransfer(Callback):
             the second item of a pair.
         on_overflow: What to do with a finite value that float16 cannot hold. "error" raises a
             ValueError that names its path, and "clamp" makes it ±65,504.
-        prefetch: How many batches to copy ahead, on a side stream. By default it is 1 on an
-            accelerator where every loader has workers, unless a task calls a function of yours on
-            the batch. Otherwise it is 0. It does nothing on the CPU, or if you override
-            `on_before_batch_transfer` or `transfer_batch_to_device`.
+        prefetch: How many batches to copy ahead, on a side stream. By default, none. It does
+            nothing on the CPU, or if you override `on_before_batch_transfer` or
+            `transfer_batch_to_device`.
 
     Example:
         >>> import lightning as L, torch

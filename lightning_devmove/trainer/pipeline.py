@@ -37,6 +37,9 @@ from .waiting_batches import WaitingBatches
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
+# The default where every loader has workers. To be 1 once tests/gpu has passed with it on a GPU.
+PREFETCH_WITH_WORKERS = 0
+
 
 @dataclass
 class Settings:
@@ -353,7 +356,7 @@ class Pipeline:
         asked = self._prefetch_setting
         if asked is not None:
             return asked
-        return 1 if self.loaders.all_have_workers() else 0
+        return PREFETCH_WITH_WORKERS if self.loaders.all_have_workers() else 0
 
     def _prefetch(self, current: PreparedBatch, count: int) -> None:
         self._is_prefetching = True

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from lightning_devmove import BatchTransfer, move_to_cpu, move_to_cuda, move_to_device
 from lightning_devmove.batches import pinning
 from lightning_devmove.batches.streams import SideStream
+from lightning_devmove.trainer import pipeline
 
 from ..helpers import make_trainer
 from ..tensor_kinds import (
@@ -225,6 +226,7 @@ def numbered_in_a_worker(number):
 @pytest.mark.parametrize("slow", ["copy", "compute"])
 @pytest.mark.parametrize("pin_memory", [False, True])
 def test_the_default_prefetch_for_loaders_with_workers_has_no_race(slow, pin_memory, monkeypatch):
+    monkeypatch.setattr(pipeline, "PREFETCH_WITH_WORKERS", 1)
     run, staged = SideStream.run, []
 
     def slowly(work):

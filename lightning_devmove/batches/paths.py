@@ -54,6 +54,11 @@ def literal(parts: Parts) -> Parts:
     return tuple(Exactly(part) if part in ("*", "**") else part for part in parts)
 
 
+def has_wildcards(path: Any) -> bool:
+    """Of a path as the user gave it. Only a string's are refused where one place is meant."""
+    return isinstance(path, str) and not {"*", "**"}.isdisjoint(parse(path))
+
+
 def is_below(path: Parts, prefixes: Iterable[Parts]) -> bool:
     texts = tuple(map(text_of, path))
     return any(texts[: len(prefix)] == tuple(map(text_of, prefix)) for prefix in prefixes)

@@ -77,7 +77,7 @@ def send_pinned(tensor: Tensor, device: torch.device) -> Tensor:
 def _are_threads_quicker() -> bool:
     """Not beside a loader's workers, since at each chunk all wait for any that has lost its core.
 
-    With 16 threads and 8 workers on 16 cores, that more than doubled an image model's step.
+    With 16 threads and 8 workers on 16 cores, pinning on torch's threads doubled a ResNet's step.
     """
     return has_many_threads() and not multiprocessing.active_children()
 

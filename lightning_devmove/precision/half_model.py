@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .. import _private
 from ..patches import Patches
+from ..tasks.tensors import default_dtype
 from ..trainer.adapter import loops
 from .half_copy import HalfCopy
 from .narrowing import Narrowing, Slot
@@ -65,16 +66,14 @@ class HalfModel:
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        reported, default, patches = self._model.dtype, torch.get_default_dtype(), Patches()
+        reported, patches = self._model.dtype, Patches()
         try:
             patches.set(self._model, "state_dict", partial(self._masters, self._model.state_dict))
             self._put_in()
             loops.set_reported_dtype(self._model, self._dtype)
-            torch.set_default_dtype(self._dtype)
-            with _private.allow_compiling_subclasses():
+            with default_dtype(self._dtype), _private.allow_compiling_subclasses():
                 yield
         finally:
-            torch.set_default_dtype(default)
             loops.set_reported_dtype(self._model, reported)
             self._take_out()
             patches.undo()

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 from torchmetrics import MetricCollection
 
-from ..batches.paths import Parts, parse
+from ..batches.paths import Parts, has_wildcards, parse
 
 
 class Checked:
@@ -26,7 +26,7 @@ class Checked:
         if isinstance(path, bool) or not isinstance(path, (str, int, tuple, list)):
             raise self._error(f"{argument} must be a path in the batch. Found {path!r:.80}.")
         parts = parse(tuple(path) if isinstance(path, list) else path)
-        if isinstance(path, str) and {"*", "**"} & set(parts):
+        if has_wildcards(path):
             raise self._error(
                 f"{argument} must be one path, without wildcards. Found {path!r}. "
                 "Join such values in the collate function or on_before_batch_transfer."

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..batches.lookup import ABSENT, lookup
-from ..batches.paths import Parts, parse, show
+from ..batches.paths import Parts, has_wildcards, parse, show
 from ..batches.policy import LABEL_NAMES
 from ..batches.walk import tensors_in
 from .tensors import is_present, plain, to_host_array
@@ -49,7 +49,7 @@ class Count:
         self._has_looked_at_labels = False
         if isinstance(given, (str, int, tuple, list)) and not isinstance(given, bool):
             self.path = parse(given)
-            if isinstance(given, str) and {"*", "**"} & set(self.path):
+            if has_wildcards(given):
                 raise self._error(
                     f"count must be one path, without wildcards. Found {given!r}. To count over a "
                     "list, pass a function of the batch."

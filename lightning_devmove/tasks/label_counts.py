@@ -87,13 +87,13 @@ class LabelCounts:
         ]
 
     @property
-    def awaited(self) -> dict[int, float]:
-        """The part of `explicit` for the tasks that have a count, and whose labels are to come."""
-        return {
-            number: count
+    def awaited(self) -> list[int]:
+        """The tasks that have a count in this batch, and whose labels are yet to come."""
+        return [
+            number
             for number, count in self.explicit.items()
             if count and self.tasks.tasks[number]._has_labels and number not in self._places
-        }
+        ]
 
     @property
     def needed(self) -> np.ndarray:

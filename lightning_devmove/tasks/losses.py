@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ from .own_loss import call_loss
 from .task_set import TaskSet
 from .tensors import (
     at_least_float32,
+    default_dtype,
     floats_like,
     index_on,
     to_device,
@@ -266,7 +268,11 @@ def _picked_losses(aligned: AlignedOutput, batch: Any, only_columns: np.ndarray 
         is_kept = to_device(only_columns[labels.columns()], output.device)
         output = output.where(along_rows(is_kept, output.ndim), output.detach())
     extras = extras_for(labels, batch, task._loss_keywords) if task.extras else {}
-    losses = task._losses(output, label, labels.pick_weights, partial(call_loss, labels, extras))
+    call = partial(call_loss, labels, extras)
+    # A `*-true` precision makes half the default, which would round the loss's own constants.
+    is_half_by_default = torch.get_default_dtype().itemsize < 4
+    with default_dtype(torch.float32) if is_half_by_default else nullcontext():
+        losses = task._losses(output, label, labels.pick_weights, call)
     if only_columns is not None:
         losses = losses.where(is_kept, 0)
     if (weights := labels.weight_by_position()) is not None:

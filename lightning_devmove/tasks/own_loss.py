@@ -38,24 +38,6 @@ def call_loss(
     labels: Labels, extras: Mapping[str, Any], function: Callable[..., Any], *tensors: Tensor
 ) -> Tensor:
     """The loss at each entry, given each entry's output and label."""
-    default = torch.get_default_dtype()
-    if default.itemsize >= 4:
-        return _call_loss(labels, extras, function, tensors)
-    # A `*-true` precision makes half the default, which would round the loss's own constants.
-    # The default is the whole process's, as it is when Lightning sets it for the step.
-    torch.set_default_dtype(torch.float32)
-    try:
-        return _call_loss(labels, extras, function, tensors)
-    finally:
-        torch.set_default_dtype(default)
-
-
-def _call_loss(
-    labels: Labels,
-    extras: Mapping[str, Any],
-    function: Callable[..., Any],
-    tensors: tuple[Tensor, ...],
-) -> Tensor:
     task = labels.task
     if not task._has_built_in_loss and tensors[0].shape[1:] == (1,) and tensors[1].ndim == 1:
         function = partial(_without_broadcast, task, function)

@@ -410,7 +410,11 @@ class Pipeline:
     @cached_property
     def _hazards(self) -> HazardWatch:
         is_all_ours = self.moves_batches and AFTER not in self._users_hooks
-        return HazardWatch(self._mover.reported_hazards, is_all_ours, self.policy.guesses_labels)
+        return HazardWatch(
+            self._mover.reported_hazards,
+            reports_stuck_tensors=is_all_ours,
+            guesses_labels=self.policy.guesses_labels,
+        )
 
     @property
     def _mover(self) -> Settings:

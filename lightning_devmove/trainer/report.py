@@ -54,8 +54,11 @@ class Report:
         # The running step's summed losses and divisors on this rank, by batch.
         self._step: list[tuple[Tensor | None, np.ndarray]] = []
         self._loss_for_bar: HostCopy | None = None
-        patches.on_undo(lambda: setattr(self, "_loss_for_bar", None))  # it is in pinned memory
+        patches.on_undo(self._free_pinned_loss)
         wrap_result_printing(trainer, patches, self._compactly)
+
+    def _free_pinned_loss(self) -> None:
+        self._loss_for_bar = None
 
     def check_later(self, counts: LabelCounts) -> None:
         self._count_check.add(counts)

@@ -114,8 +114,9 @@ class TaskRun:
         return all(task._has_labels for task in self.tasks.tasks)
 
     def counts_by_users_functions(self) -> bool:
-        tasks = self.tasks.tasks
-        return any(t.where or t.slices or (t.count and t.count.function) for t in tasks)
+        """Whether counting a batch calls a function for `where`, `slices` or `count`."""
+        marks_rows = any(task.where or task.slices for task in self.tasks.tasks)
+        return marks_rows or any(count.function for count in self.tasks.explicit_counts.values())
 
     def exact_paths(self) -> tuple[Parts, ...]:
         uid = self.module.uid
